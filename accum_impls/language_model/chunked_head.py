@@ -1,0 +1,129 @@
+"""A linear head and its cross-entropy in one step, with one chunk of logits alive at a time."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from accum_impls.autocast import matmul_dtype, without_autocast
+from accum_impls.in_place import is_writable
+
+# Enough positions to keep a matrix product efficient, which takes more on a GPU.
+_CHUNK_ON_CPU = 256
+_CHUNK_ON_GPU = 1024
+
+
+def chunked_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+) -> Tensor:
+    """The summed cross-entropy of `hidden @ weight.T + bias` against `targets`, none ignored."""
+    dtype = matmul_dtype(weight)
+    with without_autocast(hidden.device):
+        return _ChunkedHead.apply(hidden, weight, bias, targets, dtype, torch.is_grad_enabled())
+
+
+class _Gradients(NamedTuple):
+    hidden: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Takes the gradients during forward, while a chunk's logits exist, and scales them later.
+
+    fp16 is the exception: it underflows without the GradScaler's factor, which arrives only in
+    backward, so there the logits are computed a second time.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        dtype: torch.dtype,
+        grad_enabled: bool,
+    ) -> Tensor:
+        ctx.parameter, ctx.dtype = weight, dtype
+        ctx.recompute = dtype == torch.float16
+        needs = ctx.needs_input_grad[:3] if grad_enabled and not ctx.recompute else (False,) * 3
+        loss, gradients = _run_chunks(hidden, weight, bias, targets, dtype, needs)
+        ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.recompute else gradients))
+        return loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.recompute:
+            hidden, weight, bias, targets = ctx.saved_tensors
+            with without_autocast(grad.device):
+                needs = ctx.needs_input_grad[:3]
+                _, gradients = _run_chunks(hidden, weight, bias, targets, ctx.dtype, needs, grad)
+            return *gradients, None, None, None
+        grad_hidden, grad_weight, grad_bias = ctx.saved_tensors
+        parameter = ctx.parameter
+        if grad_weight is not None and is_writable(parameter):
+            if parameter.grad is None:
+                parameter.grad = grad_weight.mul_(grad)
+            else:
+                parameter.grad.addcmul_(grad_weight, grad)
+            grad_weight = None
+        unscaled = (grad_hidden, grad_weight, grad_bias)
+        return *(None if each is None else each * grad for each in unscaled), None, None, None
+
+
+def _run_chunks(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    dtype: torch.dtype,
+    needs: tuple[bool, ...],
+    scale: Tensor | None = None,
+) -> tuple[Tensor, _Gradients]:
+    """Products run in `dtype`, as autocast would run them; sums and softmax in at least fp32."""
+    wide = torch.promote_types(dtype, torch.float32)
+    gradients = _Gradients(
+        torch.empty_like(hidden, dtype=wide) if needs[0] else None,
+        weight.new_zeros(weight.shape, dtype=wide) if needs[1] else None,
+        weight.new_zeros(len(weight), dtype=wide) if needs[2] else None,
+    )
+    hidden, weight = hidden.to(dtype), weight.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
+    size = _CHUNK_ON_CPU if hidden.device.type == "cpu" else _CHUNK_ON_GPU
+    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
+    loss = hidden.new_zeros((), dtype=wide)
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        chunk = hidden[rows]
+        logits = buffer[: len(chunk)]
+        if bias is None:
+            torch.mm(chunk, weight.T, out=logits)
+        else:
+            torch.addmm(bias, chunk, weight.T, out=logits)
+        slopes = logits.to(wide)
+        loss += _loss_and_slopes_(slopes, targets[rows, None])
+        if not any(needs):
+            continue
+        if scale is not None:
+            slopes.mul_(scale)
+        if gradients.bias is not None:
+            gradients.bias.add_(slopes.sum(0))
+        slopes = slopes if dtype == wide else logits.copy_(slopes)
+        if gradients.hidden is not None:
+            gradients.hidden[rows] = slopes @ weight
+        if gradients.weight is not None and dtype == wide:
+            gradients.weight.addmm_(slopes.T, chunk)
+        elif gradients.weight is not None:
+            gradients.weight.add_(slopes.T @ chunk)
+    return loss, gradients
+
+
+def _loss_and_slopes_(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the summed loss, and overwrite the logits with its gradient: softmax − one-hot."""
+    logits.sub_(logits.amax(dim=1, keepdim=True))
+    chosen = logits.gather(1, targets)
+    totals = logits.exp_().sum(dim=1, keepdim=True)
+    logits.div_(totals).scatter_add_(1, targets, torch.full_like(chosen, -1))
+    return (totals.log() - chosen).sum()

@@ -1,0 +1,35 @@
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.amp import GradScaler
+from torch.distributed import ProcessGroup
+
+from accum_impls.in_place import adding_in_place, fused_layers
+from accum_impls.objective import Objective, WindowResult
+from accum_impls.terms import mean_loss
+from accum_impls.window import Window
+
+
+def fused(
+    model: nn.Module,
+    micro_batches: Iterable[Any],
+    objective: Objective,
+    *,
+    scaler: GradScaler | None = None,
+    group: ProcessGroup | None = None,
+) -> WindowResult:
+    """`token_normalized`, with weight gradients added straight into `.grad`.
+
+    Autograd makes a new gradient for each weight and micro-batch, then adds it. Here linear
+    layers and embeddings skip that temporary. The model is as it was when this returns or raises.
+    """
+    window = Window(model, micro_batches, objective, scaler, group)
+    global_counts = window.global_counts()
+    with fused_layers(model) as weights:
+        for batch, is_last in window:
+            with window.ranks.average_gradients(is_last):
+                share = mean_loss(window.forward(batch), global_counts)
+                with adding_in_place(weights):
+                    window.backward(share * window.ranks.size)
+    return window.result()

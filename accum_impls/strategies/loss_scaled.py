@@ -1,0 +1,33 @@
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.amp import GradScaler
+from torch.distributed import ProcessGroup
+
+from accum_impls.batches import row_count
+from accum_impls.objective import Objective, WindowResult
+from accum_impls.terms import mean_loss
+from accum_impls.window import Window
+
+
+def loss_scaled(
+    model: nn.Module,
+    micro_batches: Iterable[Any],
+    objective: Objective,
+    *,
+    scaler: GradScaler | None = None,
+    group: ProcessGroup | None = None,
+) -> WindowResult:
+    """Each micro-batch's mean, scaled by its share of the window's rows.
+
+    Equals the full batch when every row has the same count, also with a short last micro-batch.
+    """
+    window = Window(model, micro_batches, objective, scaler, group)
+    global_rows = window.global_rows()
+    for batch, is_last in window:
+        with window.ranks.average_gradients(is_last):
+            local_mean = mean_loss(window.forward(batch), window.counts(batch))
+            # The shares add up to 1 over all ranks, and DDP averages: × ranks makes that a sum.
+            window.backward(local_mean * row_count(batch) / global_rows * window.ranks.size)
+    return window.result()

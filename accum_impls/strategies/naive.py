@@ -1,0 +1,31 @@
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.amp import GradScaler
+from torch.distributed import ProcessGroup
+
+from accum_impls.objective import Objective, WindowResult
+from accum_impls.terms import mean_loss
+from accum_impls.window import Window
+
+
+def naive(
+    model: nn.Module,
+    micro_batches: Iterable[Any],
+    objective: Objective,
+    *,
+    scaler: GradScaler | None = None,
+    group: ProcessGroup | None = None,
+) -> WindowResult:
+    """Each micro-batch's mean ÷ k, with gradients synced every time.
+
+    Equals the full batch only when all micro-batches have the same count. Every rank must have
+    the same number of micro-batches.
+    """
+    window = Window(model, micro_batches, objective, scaler, group)
+    for batch, _ in window:
+        with window.ranks.average_gradients():
+            local_mean = mean_loss(window.forward(batch), window.counts(batch))
+            window.backward(local_mean / len(window))
+    return window.result()

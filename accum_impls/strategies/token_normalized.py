@@ -1,0 +1,32 @@
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.amp import GradScaler
+from torch.distributed import ProcessGroup
+
+from accum_impls.objective import Objective, WindowResult
+from accum_impls.terms import mean_loss
+from accum_impls.window import Window
+
+
+def token_normalized(
+    model: nn.Module,
+    micro_batches: Iterable[Any],
+    objective: Objective,
+    *,
+    scaler: GradScaler | None = None,
+    group: ProcessGroup | None = None,
+) -> WindowResult:
+    """Each micro-batch's sum ÷ the count of the whole window on all ranks.
+
+    Equals the full batch whenever the loss adds up over rows, however the rows are split.
+    """
+    window = Window(model, micro_batches, objective, scaler, group)
+    global_counts = window.global_counts()
+    for batch, is_last in window:
+        with window.ranks.average_gradients(is_last):
+            share = mean_loss(window.forward(batch), global_counts)
+            # The shares add up to the mean, and DDP averages: × ranks makes that a sum.
+            window.backward(share * window.ranks.size)
+    return window.result()

@@ -1,0 +1,1 @@
+"""The accum-bench command. It offers no Python interface."""
