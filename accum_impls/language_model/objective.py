@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,12 @@ class _Path(Enum):
 
 # Kept by model, not by objective: a loop may well call causal_lm() anew for every window.
 _paths: WeakKeyDictionary[nn.Module, dict[tuple[Any, ...], _Path]] = WeakKeyDictionary()
-_warned: WeakSet[nn.Module] = WeakSet()
+_warned: WeakKeyDictionary[nn.Module, set[bool]] = WeakKeyDictionary()
+
+_OWN_LOSS = (
+    "has a loss of its own. It is kept, and adds up to the full batch's only if it is a mean "
+    "over the next-token targets, which a router's balance loss is not"
+)
 
 
 def causal_lm(chunked_head: bool = False) -> Objective:
@@ -90,26 +95,18 @@ def _choose_path(
     if key in known:
         return known[key]
     sample = probe.sample_of(inputs, labels)
-    obstacle: str | None = None
+    path, obstacle = _Path.ALL_LOGITS, None
     if probe.has_own_loss(inner, sample):
-        known[key] = _Path.OWN_LOSS
-        obstacle = (
-            "has a loss of its own, which is kept; it equals the full batch's only if it is a "
-            "mean over the targets, and a router's balance loss is not"
-        )
+        path, obstacle = _Path.OWN_LOSS, _OWN_LOSS
     elif chunked_head:
         obstacle = "is compiled" if compiled else probe.obstacle_to_chunking(inner, sample)
-        known[key] = _Path.ALL_LOGITS if obstacle else _Path.CHUNKED
-    else:
-        known[key] = _Path.ALL_LOGITS
-    if chunked_head and obstacle and inner not in _warned:
-        _warned.add(inner)
-        warnings.warn(
-            f"causal_lm(chunked_head=True) falls back to the plain path: "
-            f"{type(inner).__name__} {obstacle}.",
-            stacklevel=2,
-        )
-    return known[key]
+        path = _Path.ALL_LOGITS if obstacle else _Path.CHUNKED
+    if obstacle and chunked_head not in _warned.setdefault(inner, set()):
+        _warned[inner].add(chunked_head)
+        lead = "(chunked_head=True) falls back to the plain path" if chunked_head else "()"
+        warnings.warn(f"causal_lm{lead}: {type(inner).__name__} {obstacle}.", stacklevel=2)
+    known[key] = path
+    return path
 
 
 def _chunked_loss(model: nn.Module, inputs: dict[str, Any], labels: Tensor) -> Tensor:

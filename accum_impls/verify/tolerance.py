@@ -15,6 +15,8 @@ _FACTOR = 4
 # fp32 step hidden in the model, which cannot be told from a very small fault.
 EXACT_IN_FLOAT64 = 1e-10
 WRONG_IN_FLOAT64 = 1e-5
+# Four times a larger error would let almost any gradient through.
+_USABLE_BASELINE = 0.1
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,21 @@ def tolerance_used(observed: Distance, baseline: Distance, precision: Precision)
     )
 
 
-def judge(float64_error: float, used: float) -> tuple[Verdict, str]:
-    """Logic is judged in float64, where rounding cannot hide a fault; rounding is judged apart."""
+def judge(
+    float64_error: float, used: float | None, baseline_error: float | None
+) -> tuple[Verdict, str]:
+    """The verdict and, if it needs one, the reason. None stands for a check that did not finish.
+
+    Logic is judged in float64, where rounding cannot hide a fault; rounding is judged apart.
+    """
     if not float64_error <= WRONG_IN_FLOAT64:
         return "fail", ""
     if float64_error > EXACT_IN_FLOAT64:
         return "inconclusive", f"off by {float64_error:.0e} in float64: rounding or a tiny fault"
+    if used is None or baseline_error is None:
+        return "inconclusive", "exact in float64, but its rounding was not checked"
+    if not baseline_error <= _USABLE_BASELINE:
+        return "inconclusive", "exact in float64, but in this precision the full batch is far off"
     if math.isinf(used):
         return "fail", "exact in float64, but not finite in its own precision"
     if not used <= 1:

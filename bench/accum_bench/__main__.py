@@ -1,0 +1,3 @@
+from accum_bench.cli import main
+
+main()

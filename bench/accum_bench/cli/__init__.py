@@ -1,0 +1,121 @@
+"""The command line. Heavy imports wait until a command runs, so that --help is quick."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accum_bench.errors import ExitStatus, InputError
+
+app = typer.Typer(
+    help="Does gradient accumulation equal the full batch, and what does it cost?",
+    epilog="Example: accum-bench run --out results/first",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _option(metavar: str, text: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+Names = list[str] | None
+Numbers = list[int] | None
+
+
+@app.command(
+    epilog="Example: accum-bench run --strategy naive --strategy tuned --micro-batch 4 --ranks 1"
+)
+def run(
+    suite: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SUITE]", help="default, gpu or a TOML file. Left out: the one that fits."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, _option("DIR", "A new or empty folder. Left out: results/DATE-TIME.")
+    ] = None,
+    strategy: Annotated[
+        Names,
+        _option(
+            "NAME",
+            "naive, no_sync, loss_scaled, token_normalized, fused, tuned, undivided or full_batch.",
+        ),
+    ] = None,
+    micro_batch: Annotated[
+        Numbers, _option("ROWS", "Rows in a micro-batch; tuned gets ROWS × max-length tokens.")
+    ] = None,
+    batch: Annotated[Numbers, _option("ROWS", "Rows in a step, over all ranks.")] = None,
+    ranks: Annotated[Numbers, _option("N", "Processes that torchrun starts.")] = None,
+    parallel: Annotated[Names, _option("NAME", "How several ranks share the model: ddp.")] = None,
+    precision: Annotated[Names, _option("NAME", "fp32, bf16 or fp16 (with a GradScaler).")] = None,
+    device: Annotated[Names, _option("NAME", "auto, cpu or cuda.")] = None,
+    model: Annotated[
+        Names, _option("SOURCE", "A hub name, a folder, or a config.json for random weights.")
+    ] = None,
+    tokenizer: Annotated[
+        Names,
+        _option("SOURCE", "A hub name or a folder. Left out: the model's, or a built-in one."),
+    ] = None,
+    data: Annotated[
+        Names, _option("FILE", "JSON Lines. Left out: the standard library's docstrings.")
+    ] = None,
+    max_length: Annotated[Numbers, _option("TOKENS", "Longer rows are cut.")] = None,
+    steps: Annotated[
+        int | None, _option("N", "Timed steps of each configuration in a launch.")
+    ] = None,
+    repeats: Annotated[
+        int | None, _option("N", "Fresh launches; intervals need at least 2.")
+    ] = None,
+    timeout: Annotated[
+        float | None, _option("SECONDS", "The limit for one step or check. Left out: 900.")
+    ] = None,
+) -> None:
+    """Verify and measure each configuration under torchrun, then write the report.
+
+    Options override the suite. Repeat one to sweep its values.
+    """
+    from accum_bench.cli.run import run_suite
+
+    options = {
+        "strategy": strategy,
+        "micro_batch": micro_batch,
+        "batch": batch,
+        "ranks": ranks,
+        "parallel": parallel,
+        "precision": precision,
+        "model": model,
+        "tokenizer": tokenizer,
+        "data": data,
+        "max_length": max_length,
+        "steps": steps,
+        "repeats": repeats,
+        "timeout": timeout,
+    }
+    overrides = {name: value for name, value in options.items() if value not in (None, [])}
+    raise typer.Exit(run_suite(suite, overrides, device or ["auto"], out))
+
+
+@app.command(epilog="Example: accum-bench report reports/cpu")
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder with results.jsonl.")],
+) -> None:
+    """Draw a report again from its stored results."""
+    from accum_bench.cli.display import print_report
+    from accum_bench.report import write_report
+
+    print_report(write_report(folder), folder)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    try:
+        app(prog_name="accum-bench")
+    except (InputError, OSError) as error:
+        print(f"accum-bench: {error}", file=sys.stderr)
+        sys.exit(ExitStatus.BAD_INPUT)

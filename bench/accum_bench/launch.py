@@ -1,0 +1,133 @@
+"""Starts one job under torchrun, follows its progress, and leaves no process behind."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from accum_bench.job import ERROR_FILES, JOB_FILE, PROGRESS_FILE, Job, Progress, RankError
+from accum_bench.machine import usable_cores
+from accum_bench.schema import FailureStatus
+
+WORKER = "accum_bench.worker"
+
+_POLL_S = 0.25
+_LEAST_SET_UP_S = 120  # a short --timeout is meant for steps, not for importing torch
+
+
+class Breakdown(NamedTuple):
+    status: FailureStatus
+    message: str
+    log: str
+
+
+def torchrun_command(ranks: int, module: str, *arguments: str) -> list[str]:
+    # --standalone picks a free port, so two runs at once do not meet.
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options, "-m", module, *arguments]
+
+
+def torchrun_environment(threads: int) -> dict[str, str]:
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+    # Left alone, gloo resolves the host's name, which can stall or fail.
+    for _, interface in socket.if_nameindex():
+        if interface in ("lo", "lo0"):
+            environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return environment
+
+
+def kill_tree(process: "subprocess.Popen[bytes]") -> None:
+    """torchrun gives each rank a session of its own, so a process group would miss them."""
+    if process.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            launcher = psutil.Process(process.pid)
+            launcher.suspend()  # so that it starts no rank after they have been listed
+            for child in launcher.children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
+        process.kill()
+    process.wait()
+
+
+def launch(job: Job, on_progress: Callable[[Progress], None]) -> Breakdown | None:
+    """Calls `on_progress` after set-up and after each task. Returns why it ended early, if so."""
+    environment = torchrun_environment(max(1, usable_cores() // job.ranks))
+    environment["HF_HUB_OFFLINE"] = "1"  # everything was downloaded before the first launch
+    with tempfile.TemporaryDirectory(prefix="accum-bench-") as name:
+        folder = Path(name)
+        (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
+        (folder / PROGRESS_FILE).touch()
+        kills_before = _kernel_oom_kills()
+        with (folder / "log").open("wb") as log_file:
+            process = subprocess.Popen(
+                torchrun_command(job.ranks, WORKER, name),
+                cwd=folder,  # away from the user's files, which could shadow a module
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log_file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C reaches this process alone, which cleans up
+            )
+            try:
+                lines, waited = _follow(process, folder / PROGRESS_FILE, job.timeout, on_progress)
+            finally:
+                kill_tree(process)
+        if lines > len(job.tasks):
+            return None
+        log = (folder / "log").read_text(errors="replace")
+        if waited is not None:
+            return Breakdown("timeout", f"no answer within {waited:g} s", log)
+        return _cause(folder, log, _kernel_oom_kills() > kills_before)
+
+
+def _follow(
+    process: "subprocess.Popen[bytes]",
+    path: Path,
+    timeout: float,
+    on_progress: Callable[[Progress], None],
+) -> tuple[int, float | None]:
+    """The number of lines that arrived, and the limit if it ran out."""
+    lines, unfinished = 0, b""
+    limit, since = max(timeout, _LEAST_SET_UP_S), time.monotonic()
+    with path.open("rb") as file:
+        while True:
+            ended = process.poll() is not None
+            *complete, unfinished = (unfinished + file.read()).split(b"\n")
+            for line in complete:
+                on_progress(Progress.model_validate_json(line))
+                lines, limit, since = lines + 1, timeout, time.monotonic()
+            if ended:
+                return lines, None
+            if time.monotonic() - since > limit:
+                return lines, limit
+            time.sleep(_POLL_S)
+
+
+def _cause(folder: Path, log: str, kernel_killed: bool) -> Breakdown:
+    """When one rank dies the others raise too, so look for the first cause."""
+    if kernel_killed and "SIGKILL" in log:
+        return Breakdown("oom", "the kernel killed a rank for lack of memory", log)
+    # torchrun stops the surviving ranks with SIGTERM.
+    if signals := set(re.findall(r"\bSIG[A-Z]{3,4}\b", log)) - {"SIGTERM"}:
+        return Breakdown("crash", f"a rank was ended by {min(signals)}", log)
+    texts = filter(None, (path.read_bytes() for path in folder.glob(ERROR_FILES)))
+    if errors := [RankError.model_validate_json(text) for text in texts]:
+        first = min(errors, key=lambda error: error.time)
+        return Breakdown(first.status, first.message, log)
+    raised = re.findall(r"^(?:\[rank\d+\]: )?(\w+Error\b.*)$", log, re.MULTILINE)
+    return Breakdown("crash", raised[0][:400] if raised else "a rank exited without a message", log)
+
+
+def _kernel_oom_kills() -> int:
+    statistics = Path("/proc/vmstat")
+    found = re.search(r"oom_kill (\d+)", statistics.read_text()) if statistics.exists() else None
+    return int(found[1]) if found else 0

@@ -1,0 +1,1 @@
+"""Instruments: time, memory and communication of one step on one rank."""

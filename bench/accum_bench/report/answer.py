@@ -1,0 +1,174 @@
+"""What a report opens with: the fastest correct configuration, and what the others showed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from accum_bench.catalogue import CATALOGUE, FULL_BATCH, TUNED
+from accum_bench.report import wording
+from accum_bench.report.intervals import speed_up
+from accum_bench.report.snippet import training_loop
+from accum_bench.report.summary import MIB, SCENARIO
+from accum_bench.report.wording import listing, number, plural, relative_error, setting, span
+from accum_bench.store import Results
+
+_PLAIN = "token_normalized"
+
+
+@dataclass(frozen=True)
+class Answer:
+    title: str
+    model: str
+    winner: int | None  # its position in the summary
+    headline: str
+    code: str | None
+    findings: list[str]
+
+
+def answers(results: Results, summary: pd.DataFrame) -> list[Answer]:
+    workloads = {each.name: each for each in results.header.workloads}
+    found = []
+    for _, rows in summary[summary.timed].groupby(SCENARIO, sort=False):
+        first = rows.iloc[0]
+        workload, winner = workloads[first.workload], fastest_correct(rows)
+        untimed = summary[
+            ~summary.timed & (summary.workload == first.workload) & (summary.device == first.device)
+        ]
+        findings = [
+            *_verdicts(rows),
+            *_gains(rows),
+            *_communication(rows),
+            *_other_precisions(untimed),
+            *_unfinished(rows),
+        ]
+        found.append(
+            Answer(
+                title=wording.scenario_title(first),
+                model=wording.describe_model(workload),
+                winner=None if winner is None else winner.name,
+                headline=_headline(winner, rows),
+                code=None if winner is None else training_loop(winner, workload.max_length),
+                findings=findings,
+            )
+        )
+    return found
+
+
+def fastest_correct(rows: pd.DataFrame) -> Any:
+    correct = _correct(rows)
+    return None if correct.empty else correct.loc[correct.tokens_per_s.idxmax()]
+
+
+def _correct(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[(rows.status == "ok") & (rows.verdict == "pass")]
+
+
+def _headline(winner: Any, rows: pd.DataFrame) -> str:
+    if winner is None:
+        return "No configuration was both measured and shown to be correct, so none wins."
+    speed = wording.with_interval(
+        winner.tokens_per_s, winner.tokens_per_s_low, winner.tokens_per_s_high, " tokens/s"
+    )
+    text = (
+        f"Fastest correct: {setting(winner)} on {plural(winner.ranks, 'rank')}, with {speed} and "
+        f"a peak of {number(winner.peak_mib)} MiB on the {wording.DEVICE_NAMES[winner.device]}."
+    )
+    if winner.strategy not in (_PLAIN, "fused", TUNED, FULL_BATCH):
+        text += f" It is exact only while {CATALOGUE[winner.strategy].exact_when}."
+    if winner.launches < 2:
+        return f"{text} One launch gives no interval, so the order may be chance."
+    second = fastest_correct(rows.drop(winner.name))
+    if second is not None and not speed_up(winner.seconds, second.seconds).low > 1:
+        text += (
+            f" There is no measurable difference to {setting(second)} on "
+            f"{plural(second.ranks, 'rank')}."
+        )
+    return text
+
+
+def _verdicts(rows: pd.DataFrame) -> Iterator[str]:
+    judged = rows[rows.verdict != "inconclusive"]
+    always = [name for name, own in _by_strategy(judged) if (own.verdict == "pass").all()]
+    if always:
+        worst = judged[judged.strategy.isin(always)].grad_error.max()
+        yield f"Equal to the full batch: {listing(always)} (off by {relative_error(worst)} at most)."
+    wrong: dict[str, list[str]] = {}
+    for name, own in _by_strategy(judged):
+        if len(failed := own[own.verdict == "fail"]):
+            errors = span([relative_error(each) for each in sorted(failed.float64_error)])
+            where = f"{len(failed)} of {plural(len(own), 'configuration')}"
+            wrong.setdefault(f"gradient off by {errors}, in {where}", []).append(name)
+    for how, names in wrong.items():
+        yield f"Wrong on this text: {listing(names)} ({how})."
+
+
+def _gains(rows: pd.DataFrame) -> Iterator[str]:
+    """Each side at its own best size, so that the rival is not a weak one."""
+    for ranks, same_ranks in rows.groupby("ranks"):
+        best = {name: fastest_correct(own) for name, own in _by_strategy(same_ranks)}
+        if (tuned := best.get(TUNED)) is None:
+            continue
+        for rival in (best.get(_PLAIN), best.get(FULL_BATCH)):
+            if rival is None:
+                continue
+            gain = speed_up(tuned.seconds, rival.seconds)
+            if math.isnan(gain.value):
+                continue
+            unclear = ", which is no measurable difference" if gain.low <= 1 <= gain.high else ""
+            yield (
+                f"On {plural(ranks, 'rank')}, {setting(tuned)} runs at "
+                f"{wording.with_interval(*gain, '×')} the speed of {setting(rival)}{unclear}, in "
+                f"{number(tuned.peak_mib / rival.peak_mib)}× its memory."
+            )
+    correct = _correct(rows)
+    pairs = correct[correct.strategy == TUNED].merge(
+        correct[correct.strategy == _PLAIN], on=["ranks", "micro_batch"], suffixes=("", "_plain")
+    )
+    for what, lost in (
+        ("is slower", pairs[pairs.step_ms > pairs.step_ms_plain]),
+        ("needs more memory", pairs[pairs.peak_mib > pairs.peak_mib_plain]),
+    ):
+        if len(lost):
+            places = [f"{e.micro_batch} on {plural(e.ranks, 'rank')}" for e in lost.itertuples()]
+            yield f"{TUNED} {what} than {_PLAIN} at micro-batch {listing(places)}."
+
+
+def _communication(rows: pd.DataFrame) -> Iterator[str]:
+    sending = rows[(rows.ranks > 1) & rows.collective_bytes.notna()]
+    pairs = sending[sending.strategy == "naive"].merge(
+        sending[sending.strategy == "no_sync"], on=["ranks", "micro_batch"], suffixes=("", "_once")
+    )
+    for ranks, own in pairs.sort_values("k").groupby("ranks"):
+        ratios = [
+            f"{each.collective_bytes / each.collective_bytes_once:.1f}× as much at k = {each.k}"
+            for each in own.itertuples()
+        ]
+        once = span([number(each / MIB) for each in sorted(own.collective_bytes_once)])
+        yield (
+            f"On {ranks} ranks, no_sync communicates {once} MiB a step, and naive "
+            f"{listing(list(dict.fromkeys(ratios)))}."
+        )
+
+
+def _other_precisions(untimed: pd.DataFrame) -> Iterator[str]:
+    for precision, rows in untimed.groupby("precision", sort=False):
+        groups: dict[str, list[str]] = {}
+        for name, own in _by_strategy(rows):
+            groups.setdefault(" or ".join(sorted(set(own.verdict))), []).append(name)
+        verdicts = "; ".join(f"{verdict} for {listing(names)}" for verdict, names in groups.items())
+        scaler = " with a GradScaler" if precision == "fp16" else ""
+        yield f"Verified but not timed in {precision}{scaler}: {verdicts}."
+
+
+def _unfinished(rows: pd.DataFrame) -> Iterator[str]:
+    for status, own in rows[rows.status != "ok"].groupby("status"):
+        yield f"Not measured ({status}): {plural(len(own), 'configuration')}; see the table."
+    if count := ((rows.status == "ok") & (rows.verdict == "inconclusive")).sum():
+        yield f"Inconclusive, and so unable to win: {plural(count, 'configuration')}; see the table."
+
+
+def _by_strategy(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    return [(str(name), own) for name, own in rows.groupby("strategy", sort=False)]

@@ -1,0 +1,124 @@
+"""The HTML page and its Markdown twin, from the same content."""
+
+import base64
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from accum_bench.catalogue import CATALOGUE
+from accum_bench.report import wording
+from accum_bench.report.answer import Answer
+from accum_bench.report.plots import Plot
+from accum_bench.report.table import build_table
+from accum_bench.schema import Failure, Footer, Notice
+from accum_bench.store import Results
+
+
+def write_pages(
+    folder: Path, results: Results, summary: pd.DataFrame, answers: list[Answer], plots: list[Plot]
+) -> None:
+    header = results.header
+    winners = {answer.winner for answer in answers if answer.winner is not None}
+    columns, lines = build_table(summary, winners)
+    content = {
+        "answers": answers,
+        "notices": list(_notices(results, summary)),
+        "columns": columns,
+        "lines": lines,
+        "legend": _legend(results),
+        "plots": plots,
+        "strategies": {name: CATALOGUE[name] for name in summary.strategy.unique()},
+        "facts": _facts(results),
+        "command": header.command,
+    }
+
+    def embedded(path: str) -> str:  # so that the page can be sent on as one file
+        return "data:image/png;base64," + base64.b64encode((folder / path).read_bytes()).decode()
+
+    options: dict[str, Any] = {
+        "loader": PackageLoader("accum_bench.report"),
+        "undefined": StrictUndefined,
+        "trim_blocks": True,
+        "lstrip_blocks": True,
+        "keep_trailing_newline": True,
+    }
+    html = Environment(autoescape=True, **options).get_template("index.html")
+    markdown = Environment(finalize=_as_markdown_text, **options).get_template("README.md")
+    page = html.render(content, embedded=embedded)
+    (folder / "index.html").write_text(page, encoding="utf-8")
+    (folder / "README.md").write_text(markdown.render(content, block=_block), encoding="utf-8")
+
+
+class _Verbatim(str):
+    """Markdown that is finished and must not be escaped."""
+
+
+def _as_markdown_text(value: object) -> str:
+    if isinstance(value, _Verbatim):
+        return value
+    # An underscore inside a word means nothing to Markdown, and strategy names are full of them.
+    special = r"[\\`*\[\]<>|~$&#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=](?=.)"
+    return re.sub(special, r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _block(code: str, language: str) -> _Verbatim:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return _Verbatim(f"{fence}{language}\n{code}\n{fence}")
+
+
+def _notices(results: Results, summary: pd.DataFrame) -> list[str]:
+    notices = []
+    if (summary.device == "cpu").any():
+        notices.append(
+            "Times and memory marked CPU were measured on a CPU, with gloo between ranks that "
+            "share its cores. They do not predict a GPU's."
+        )
+    if not results.of(Footer):
+        notices.append("This run was stopped before its end.")
+    for workload in results.header.workloads:
+        needed = results.header.steps * summary[summary.workload == workload.name].batch.max()
+        if workload.rows_used < needed:
+            notices.append(
+                f"{workload.data} gave {wording.plural(workload.rows_used, 'usable row')} and the "
+                f"run needs {needed:,}, so rows repeat."
+            )
+    notices += [f"{each.workload}: {each.message}" for each in results.of(Notice)]
+    skew_failures = (each for each in results.of(Failure) if each.stage == "skew")
+    return notices + [f"The skew study is missing: {each.message}" for each in skew_failures]
+
+
+def _legend(results: Results) -> str:
+    header = results.header
+    return (
+        "Gradient error is the relative L2 distance from the full batch in float64. A pass is "
+        "exact in float64 and within the tolerance in its own precision; nothing else can win. "
+        "A step is accumulation plus AdamW on the slowest rank, with dropout off, and only real "
+        f"tokens count. Times are means of {wording.plural(header.steps, 'step')} in "
+        f"{header.repeats} fresh launch{'es' if header.repeats > 1 else ''}; brackets hold 95% "
+        "intervals over launches. Peak memory is the tensors of the fullest rank, weights and "
+        "optimizer included. k, padding and communication are those of the verified window."
+    )
+
+
+def _facts(results: Results) -> list[tuple[str, str]]:
+    header = results.header
+    versions = ", ".join(f"{name} {each}" for name, each in header.environment.versions.items())
+    took = "".join(f", took {footer.seconds:,.0f} s" for footer in results.of(Footer))
+    facts = [
+        ("Hardware", wording.describe_hardware(header.environment)),
+        ("Versions", versions),
+        ("Run", f"suite {header.suite}, started {header.started}{took}"),
+    ]
+    for workload in header.workloads:
+        if len(header.workloads) > 1:
+            facts.append(("Workload", workload.name))
+        facts += [
+            ("Model", wording.describe_model(workload)),
+            ("Tokenizer", workload.tokenizer),
+            ("Data", wording.describe_data(workload)),
+            ("Data SHA-256", workload.data_sha256),
+        ]
+    return facts

@@ -1,0 +1,184 @@
+"""One row for each configuration: its status, verdict and figures."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import pandas as pd
+
+from accum_bench.catalogue import CATALOGUE
+from accum_bench.errors import ExitStatus
+from accum_bench.report.intervals import estimate
+from accum_bench.schema import (
+    JUDGING_STAGES,
+    Configuration,
+    Failure,
+    LogicCheck,
+    Memory,
+    OracleNote,
+    RoundingCheck,
+    Timing,
+)
+from accum_bench.store import Results
+from accum_impls.verify.tolerance import judge
+
+MIB = 2**20
+# Configurations that agree on these did the same work, and can be compared.
+SCENARIO = ["workload", "device", "precision", "batch"]
+
+_COUNTS = ["k", "collectives", "collective_bytes", "threads", "launches"]
+CSV_COLUMNS = [
+    *SCENARIO,
+    *["ranks", "parallel", "strategy", "micro_batch", "k", "status", "verdict", "in_domain"],
+    *["grad_error", "float64_error", "tolerance_used", "step_ms", "step_ms_low", "step_ms_high"],
+    *["tokens_per_s", "tokens_per_s_low", "tokens_per_s_high", "peak_mib", "reserved_mib"],
+    *["collectives", "collective_bytes", "padded_per_real", "threads", "launches", "note"],
+]
+
+
+def summarize(results: Results) -> pd.DataFrame:
+    """Also holds `timed`, and `seconds`: the mean step of each complete launch."""
+    own: dict[int, dict[type, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for record in results.records:
+        if hasattr(record, "configuration"):
+            own[record.configuration][type(record)].append(record)
+    oracles = {(each.workload, each.device, each.batch): each for each in results.of(OracleNote)}
+    rows = [
+        _row(each, own[index], oracles.get((each.workload, each.device, each.batch)), results)
+        for index, each in enumerate(results.header.configurations)
+    ]
+    frame = pd.DataFrame(rows, columns=[*CSV_COLUMNS, "timed", "seconds"])
+    return frame.astype(dict.fromkeys(_COUNTS, "Int64") | {"in_domain": "boolean"})
+
+
+def write_csv(summary: pd.DataFrame, path: Path) -> None:
+    table = summary[CSV_COLUMNS].copy()
+    for column in ("workload", "note"):  # a spreadsheet would run these as formulas
+        table[column] = table[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
+    table.to_csv(path, index=False, float_format="%.6g")
+
+
+def outcome(summary: pd.DataFrame) -> tuple[ExitStatus, str]:
+    """A wrong gradient outside a strategy's domain is a result, and so is running out of memory."""
+    finished = summary.status.isin(["ok", "verified"])
+    problems = [
+        (
+            (summary.verdict == "fail") & summary.in_domain.fillna(False),
+            ExitStatus.CHECK_FAILED,
+            "gave a wrong gradient inside the strategy's stated domain",
+        ),
+        (
+            summary.status.isin(["crash", "timeout"]) | (not finished.any()),
+            ExitStatus.LAUNCH_FAILED,
+            "did not finish",
+        ),
+        (
+            finished & (summary.verdict == "inconclusive"),
+            ExitStatus.INCONCLUSIVE,
+            "could not be judged",
+        ),
+    ]
+    for rows, status, what in problems:
+        if rows.any():
+            return status, f"{rows.sum()} of {len(rows)} configurations {what}; see the table."
+    return ExitStatus.DONE, ""
+
+
+def _row(
+    configuration: Configuration,
+    records: dict[type, list[Any]],
+    oracle: OracleNote | None,
+    results: Results,
+) -> dict[str, Any]:
+    logic, rounding, memory = (
+        next(iter(records[kind]), None) for kind in (LogicCheck, RoundingCheck, Memory)
+    )
+    failures = [each for each in records[Failure] if each.stage != "skew"]
+    fatal = next((each for each in failures if each.stage not in JUDGING_STAGES), None)
+    row = configuration.model_dump()
+    row["verdict"], reason = _verdict(oracle, logic, rounding)
+    if failures and (fatal or row["verdict"] == "inconclusive"):
+        cause = fatal or failures[0]
+        reason = f"{cause.status} in {cause.stage.replace('_', '-')}: {cause.message}"
+    elif oracle and row["verdict"] == "fail" and not oracle.adds_over_rows:
+        reason = "this model's loss does not add up over rows"
+    row["note"] = reason
+    if logic:
+        row["float64_error"] = logic.error
+    if rounding:
+        row |= _checked_window(configuration, rounding, oracle)
+    if not fatal:  # the steps that survived would flatter a configuration that later broke
+        row |= _speed(records[Timing], results.header.steps) | _memory(memory)
+    if fatal:
+        row["status"] = fatal.status
+    elif configuration.timed:
+        row["status"] = "ok" if row["launches"] and memory else "unfinished"
+    else:
+        row["status"] = "verified" if rounding else "unfinished"
+    return row
+
+
+def _verdict(
+    oracle: OracleNote | None, logic: LogicCheck | None, rounding: RoundingCheck | None
+) -> tuple[str, str]:
+    if oracle is None or logic is None:
+        return "inconclusive", "not checked in float64"
+    if not oracle.repeatable:
+        return "inconclusive", "the model is random even with its dropout off"
+    if rounding is None:
+        return judge(logic.error, None, None)
+    return judge(logic.error, rounding.tolerance_used, rounding.baseline_error)
+
+
+def _checked_window(
+    configuration: Configuration, check: RoundingCheck, oracle: OracleNote | None
+) -> dict[str, Any]:
+    layout = check.pieces_by_rank
+    pieces = [piece for rank in layout for piece in rank]
+    padded = sum(piece.width * len(piece.targets_by_row) for piece in pieces)
+    adds_up = oracle is None or oracle.adds_over_rows or len(pieces) == 1
+    return {
+        "k": max(map(len, layout)),
+        "in_domain": adds_up and CATALOGUE[configuration.strategy].covers(layout),
+        "grad_error": math.nan if check.error is None else check.error,
+        "tolerance_used": math.nan if check.tolerance_used is None else check.tolerance_used,
+        "collectives": check.collectives,
+        "collective_bytes": check.collective_bytes,
+        "padded_per_real": padded / sum(piece.tokens for piece in pieces),
+    }
+
+
+def _speed(timings: list[Timing], steps: int) -> dict[str, Any]:
+    launches: dict[int, list[Timing]] = defaultdict(list)
+    for timing in timings:
+        launches[timing.repeat].append(timing)
+    # Windows differ in size, so only a launch that saw them all is comparable.
+    complete = {repeat: each for repeat, each in launches.items() if len(each) == steps}
+    if not complete:
+        return {"launches": 0}
+    seconds = {
+        repeat: mean(max(timing.seconds_by_rank) for timing in each)
+        for repeat, each in complete.items()
+    }
+    tokens = mean(timing.tokens for each in complete.values() for timing in each)
+    step = estimate(list(seconds.values()))
+    return {
+        "seconds": seconds,
+        "launches": len(seconds),
+        "threads": timings[0].threads,
+        "step_ms": 1000 * step.value,
+        "step_ms_low": 1000 * step.low,
+        "step_ms_high": 1000 * step.high,
+        "tokens_per_s": tokens / step.value,
+        "tokens_per_s_low": tokens / step.high,
+        "tokens_per_s_high": tokens / step.low,
+    }
+
+
+def _memory(memory: Memory | None) -> dict[str, float]:
+    if memory is None:
+        return {}
+    reserved = max(memory.reserved_by_rank) / MIB if memory.reserved_by_rank else math.nan
+    return {"peak_mib": max(memory.allocated_by_rank) / MIB, "reserved_mib": reserved}

@@ -1,0 +1,182 @@
+"""The records of results.jsonl. They hold raw observations; the report derives the rest."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT = 1
+
+Device = Literal["cpu", "cuda"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Stage = Literal[
+    "set_up", "oracle", "baseline", "skew", "logic", "rounding", "warm_up", "timing", "memory"
+]
+FailureStatus = Literal["oom", "crash", "timeout"]
+
+# A failure in these costs the verdict or a plot, but the configuration can still be measured.
+JUDGING_STAGES: tuple[Stage, ...] = ("oracle", "baseline", "skew", "logic")
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Environment(Frozen):
+    cpu: str
+    cores: int
+    memory_gib: float
+    gpus: list[str]
+    system: str
+    versions: dict[str, str]
+
+
+class Workload(Frozen):
+    """A model and its text."""
+
+    name: str
+    model: str
+    pretrained: bool
+    parameters: int
+    head_parameters: int
+    vocabulary: int
+    tokenizer: str
+    data: str
+    data_sha256: str
+    max_length: int
+    rows_read: int
+    rows_used: int
+    rows_truncated: int
+    rows_skipped: int
+    lengths: list[int]
+    targets: list[int]
+
+
+class Configuration(Frozen):
+    """One row of the table. `batch` is global; `micro_batch` is in rows."""
+
+    workload: str
+    device: Device
+    precision: Precision
+    batch: int
+    ranks: int
+    parallel: Literal["none", "ddp"]
+    strategy: str
+    micro_batch: int
+    timed: bool
+
+
+class Header(Frozen):
+    """The first line. Later records name a configuration by its position in `configurations`."""
+
+    kind: Literal["run"] = "run"
+    format: int = FORMAT
+    started: str
+    command: str
+    suite: str
+    steps: int
+    repeats: int
+    environment: Environment
+    workloads: list[Workload]
+    configurations: list[Configuration]
+
+
+class OracleNote(Frozen):
+    """What the oracle saw of the model on the verified window."""
+
+    kind: Literal["oracle"] = "oracle"
+    workload: str
+    device: Device
+    batch: int
+    window: int
+    loss: float
+    repeatable: bool
+    adds_over_rows: bool
+
+
+class Piece(Frozen):
+    """A micro-batch's shape."""
+
+    width: int
+    tokens: int
+    targets_by_row: list[int]
+
+
+class LogicCheck(Frozen):
+    kind: Literal["logic"] = "logic"
+    configuration: int
+    error: float
+
+
+class RoundingCheck(Frozen):
+    """The verified window in the configuration's own precision. Errors are the worst rank's."""
+
+    kind: Literal["rounding"] = "rounding"
+    configuration: int
+    error: float | None
+    baseline_error: float | None
+    tolerance_used: float | None
+    collectives: int
+    collective_bytes: int
+    pieces_by_rank: list[list[Piece]]
+
+
+class Timing(Frozen):
+    kind: Literal["timing"] = "timing"
+    configuration: int
+    repeat: int
+    window: int
+    tokens: int
+    threads: int
+    seconds_by_rank: list[float]
+
+
+class Memory(Frozen):
+    kind: Literal["memory"] = "memory"
+    configuration: int
+    window: int
+    allocated_by_rank: list[int]
+    reserved_by_rank: list[int] | None
+
+
+class SkewPoint(Frozen):
+    """A strategy's float64 error on two micro-batches with these numbers of targets."""
+
+    kind: Literal["skew"] = "skew"
+    workload: str
+    device: Device
+    strategy: str
+    targets: tuple[int, int]
+    error: float
+
+
+class Failure(Frozen):
+    kind: Literal["failure"] = "failure"
+    configuration: int
+    stage: Stage
+    status: FailureStatus
+    message: str
+
+
+class Notice(Frozen):
+    kind: Literal["notice"] = "notice"
+    workload: str
+    message: str
+
+
+class Footer(Frozen):
+    kind: Literal["end"] = "end"
+    seconds: float
+
+
+Record = Annotated[
+    OracleNote
+    | LogicCheck
+    | RoundingCheck
+    | Timing
+    | Memory
+    | SkewPoint
+    | Failure
+    | Notice
+    | Footer,
+    Field(discriminator="kind"),
+]

@@ -1,0 +1,139 @@
+"""Works through the schedule. A failure becomes a record, and the rest runs in a fresh launch."""
+
+import os
+import tempfile
+from collections import deque
+from pathlib import Path
+from typing import Protocol
+
+from accum_bench import store
+from accum_bench.job import Job, Progress, Task
+from accum_bench.launch import Breakdown, launch
+from accum_bench.schedule import Launch, schedule, with_warm_ups
+from accum_bench.schema import JUDGING_STAGES, Configuration, Failure, Header, Notice, Stage
+from accum_bench.workloads.recipe import Recipe
+
+_SHARED_STAGES = {"oracle": "float64 oracle", "baseline": "plain full batch", "skew": "skew study"}
+
+
+class Display(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def show(self, done: int, total: int, activity: str) -> None: ...
+
+
+class Sweep:
+    def __init__(
+        self,
+        header: Header,
+        recipes: dict[str, Recipe],
+        out: Path,
+        timeout: float,
+        display: Display,
+    ) -> None:
+        self._header, self._recipes, self._out = header, recipes, out
+        self._timeout, self._display = timeout, display
+        rows = {name: recipe.rows for name, recipe in recipes.items()}
+        self._groups = schedule(header.configurations, rows, header.steps, header.repeats)
+        self._total = sum(len(each.tasks) for group in self._groups for each in group)
+        self._done = 0
+        self._failed: set[int] = set()
+        self._notices: set[Notice] = set()
+        self._logs = 0
+
+    def run(self) -> None:
+        for group in self._groups:
+            with tempfile.TemporaryDirectory(prefix="accum-bench-") as oracle_folder:
+                for planned in group:
+                    self._finish(planned, Path(oracle_folder))
+        self._display.show(self._total, self._total, "done")
+
+    def _finish(self, planned: Launch, oracle_folder: Path) -> None:
+        pending, finished_at = planned.tasks, self._done + len(planned.tasks)
+        while pending := [task for task in pending if self._is_wanted(task)]:
+            self._done = finished_at - len(pending)
+            pending = self._attempt(planned, pending, oracle_folder)
+        self._done = finished_at
+
+    def _is_wanted(self, task: Task) -> bool:
+        return task.configuration not in self._failed
+
+    def _attempt(self, planned: Launch, tasks: list[Task], oracle_folder: Path) -> list[Task]:
+        """Launch once, and return the tasks that are left."""
+        queue, is_set_up = deque(with_warm_ups(tasks)), False
+        job = Job(
+            recipe=self._recipes[planned.workload],
+            device=planned.device,
+            ranks=planned.ranks,
+            steps=self._header.steps,
+            configurations=self._header.configurations,
+            tasks=list(queue),
+            oracle_folder=oracle_folder,
+            timeout=self._timeout,
+            sweep_pid=os.getpid(),
+        )
+        title = f"{planned.title}, {planned.ranks} rank{'s' * (planned.ranks > 1)}"
+
+        def on_progress(progress: Progress) -> None:
+            nonlocal is_set_up
+            self._keep(progress)
+            if is_set_up:
+                self._done += queue.popleft().stage != "warm_up"
+            is_set_up = True
+            if queue:
+                self._display.show(self._done, self._total, f"{title}: {self._label(queue[0])}")
+
+        self._display.show(self._done, self._total, f"{title}: starting torchrun")
+        breakdown = launch(job, on_progress)
+        if breakdown is None:
+            return []
+        if not is_set_up:
+            lost: dict[int, Stage] = {}
+            for task in tasks:  # the oracle's tasks come first, and stand for others too
+                is_shared = task.stage in _SHARED_STAGES
+                lost |= dict.fromkeys(
+                    self._affected_by(task), task.stage if is_shared else "set_up"
+                )
+            self._fail(lost, title, breakdown)
+            return []
+        task = queue.popleft()
+        self._fail(dict.fromkeys(self._affected_by(task), task.stage), self._label(task), breakdown)
+        return [each for each in queue if each.stage != "warm_up"]
+
+    def _keep(self, progress: Progress) -> None:
+        for record in progress.records:
+            if isinstance(record, Notice):
+                if record in self._notices:
+                    continue
+                self._notices.add(record)
+                self._display.say(record.message)
+            store.append(self._out, record)
+
+    def _affected_by(self, task: Task) -> set[int]:
+        shared = {"oracle": {"batch"}, "baseline": {"batch", "precision"}}.get(task.stage)
+        if shared is None:
+            return {task.configuration}
+        shared |= {"workload", "device"}
+        configurations = self._header.configurations
+        key = configurations[task.configuration].model_dump(include=shared)
+        return {
+            i for i, each in enumerate(configurations) if each.model_dump(include=shared) == key
+        }
+
+    def _fail(self, stages: dict[int, Stage], label: str, breakdown: Breakdown) -> None:
+        status, message, log = breakdown
+        for index, stage in sorted(stages.items()):
+            failure = Failure(configuration=index, stage=stage, status=status, message=message)
+            store.append(self._out, failure)
+            if stage not in JUDGING_STAGES:
+                self._failed.add(index)
+        self._logs += 1
+        path = self._out / "logs" / f"{self._logs}-{status}.log"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(log, encoding="utf-8")
+        self._display.say(f"{status}: {label}: {message} (see {path})")
+
+    def _label(self, task: Task) -> str:
+        each: Configuration = self._header.configurations[task.configuration]
+        own = f"{each.strategy}, micro-batch {each.micro_batch}, {each.precision}"
+        return _SHARED_STAGES.get(task.stage, f"{own} ({task.stage.replace('_', '-')})")

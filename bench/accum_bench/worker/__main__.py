@@ -1,0 +1,102 @@
+"""Runs a job's tasks in order. Any error ends the launch; the sweep starts a fresh one."""
+
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from accum_bench.errors import first_line
+from accum_bench.job import ERROR_FILES, JOB_FILE, PROGRESS_FILE, Job, Progress, RankError
+from accum_bench.schema import Notice, Record
+from accum_bench.worker import checks, measurements, skew
+from accum_bench.worker.rig import Rig
+
+_STAGES = {
+    "oracle": checks.compute_oracle,
+    "baseline": checks.compute_baseline,
+    "skew": skew.study_skew,
+    "logic": checks.check_logic,
+    "rounding": checks.check_rounding,
+    "warm_up": measurements.warm_up,
+    "timing": measurements.time_step,
+    "memory": measurements.measure_memory,
+}
+# On a CPU, running out of memory is a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|cannot allocate memory|could not create a primitive"
+    r"|bad_alloc|ALLOC_FAILED",
+    re.IGNORECASE,
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    by_type = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return by_type or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def main(folder: Path) -> None:
+    job = Job.model_validate_json((folder / JOB_FILE).read_bytes())
+    threading.Thread(target=_exit_with, args=(job.sweep_pid,), daemon=True).start()
+    try:
+        _work(job, folder)
+    except Exception as error:
+        traceback.print_exc()
+        report = RankError(
+            time=time.time(),
+            status="oom" if is_out_of_memory(error) else "crash",
+            message=f"{type(error).__name__}: {first_line(error)}",
+        )
+        path = folder / ERROR_FILES.replace("*", os.environ["RANK"])
+        path.write_text(report.model_dump_json(), encoding="utf-8")
+        os._exit(1)  # an orderly exit could wait for a collective that never completes
+
+
+def _work(job: Job, folder: Path) -> None:
+    on_gpu = job.device == "cuda"
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        device_id=device if on_gpu else None,
+        # The sweep's own timeout comes first, and is reported as one.
+        timeout=timedelta(seconds=2 * job.timeout + 600),
+    )
+    workload = job.configurations[job.tasks[0].configuration].workload
+    rig = Rig(job, device)
+    for work in (rig.set_up, *(partial(_STAGES[task.stage], rig, task) for task in job.tasks)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", "causal_lm")
+            records: list[Record] = work()
+        messages = (str(warning.message) for warning in caught)
+        records += [Notice(workload=workload, message=m) for m in messages if "causal_lm" in m]
+        if dist.get_rank() == 0:
+            with (folder / PROGRESS_FILE).open("a", encoding="utf-8") as file:
+                file.write(Progress(records=records).model_dump_json() + "\n")
+        dist.barrier()  # so that a failure always belongs to the first task without a line
+    dist.destroy_process_group()
+
+
+def _exit_with(pid: int) -> None:
+    """A sweep that was killed outright cannot stop its ranks, so they watch it."""
+    try:
+        sweep = psutil.Process(pid)
+        while sweep.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(2)
+    except psutil.NoSuchProcess:
+        pass
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,124 @@
+"""Models and tokenizers from transformers: a hub name, a folder or a config.json."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from accum_bench.data.corpus import Example
+from accum_bench.errors import InputError, first_line
+
+_RANDOM_SETTING = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
+
+
+def locate(source: str, option: str) -> str:
+    """An absolute path if `source` is on disk, or else the hub name."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return str(path.absolute())
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) or source.endswith(".json"):
+        raise InputError(f"{option}: there is no file or folder {source}.")
+    return source
+
+
+def is_config_file(source: str) -> bool:
+    return Path(source).is_file()
+
+
+def load_model(source: str, *, shapes_only: bool = False) -> nn.Module:
+    """In fp32 and without dropout. `shapes_only` downloads the weights but reads none."""
+    transformers = _transformers()
+    auto = transformers.AutoModelForCausalLM
+    with _explained(f"--model: cannot load {source}" if shapes_only else None):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"{config.model_type!r} is not a causal language model")
+        _switch_off_randomness(config)
+        for part in (config, config.get_text_config()):
+            part.use_cache = False
+        if is_config_file(source):
+            with torch.device("meta" if shapes_only else "cpu"):
+                return auto.from_config(config, dtype=torch.float32)
+        folder = Path(source)
+        if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+            raise ValueError("it holds no weights; name its config.json to use random ones")
+        placement = {"device_map": "meta"} if shapes_only else {}
+        return auto.from_pretrained(source, config=config, dtype=torch.float32, **placement)
+
+
+def tokenizer_beside(source: str) -> str | None:
+    """Where the model's own tokenizer is, if it has one."""
+    path = Path(source)
+    if not path.exists():
+        return source
+    folder = path.parent if path.is_file() else path
+    return str(folder) if any(any(folder.glob(name)) for name in _TOKENIZER_FILES) else None
+
+
+class PretrainedTokenizer:
+    def __init__(self, source: str) -> None:
+        transformers, path = _transformers(), Path(source)
+        with _explained(f"cannot load a tokenizer from {source}"):
+            if path.is_file():
+                self._inner = transformers.PreTrainedTokenizerFast(tokenizer_file=source)
+            else:
+                self._inner = transformers.AutoTokenizer.from_pretrained(
+                    source, trust_remote_code=False
+                )
+            if not self._inner.encode("a text", add_special_tokens=False):
+                raise ValueError("it has no vocabulary")
+        self.name = short_name(source)
+        self.size = len(self._inner)
+
+    def encode(self, example: Example) -> tuple[list[int], list[int]]:
+        end = self._inner.eos_token_id
+        prompt = self._inner.encode(example.prompt)
+        if len(prompt) > 1 and prompt[-1] == end:
+            prompt.pop()
+        completion = self._inner.encode(example.completion, add_special_tokens=False)
+        return prompt, completion if end is None else [*completion, end]
+
+
+def short_name(source: str) -> str:
+    """A name for reports, which are shared, and so without this machine's folders."""
+    path = Path(source)
+    return Path(os.path.normpath(path)).name if path.is_absolute() else source
+
+
+def _switch_off_randomness(config: Any) -> None:
+    """With dropout no two passes have the same gradient, so nothing could be verified."""
+    for name, value in list(vars(config).items()):
+        if isinstance(value, float) and _RANDOM_SETTING.search(name):
+            setattr(config, name, 0.0)
+        elif hasattr(value, "to_dict"):
+            _switch_off_randomness(value)
+
+
+def _transformers() -> Any:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        import transformers
+    except ImportError as error:
+        raise InputError(
+            '--model and --tokenizer need transformers: run pip install ".[hf]" in the checkout.'
+        ) from error
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+@contextmanager
+def _explained(failure: str | None) -> Iterator[None]:
+    # transformers and the hub client raise many kinds of error for a wrong name or file.
+    try:
+        yield
+    except Exception as error:
+        if failure is None:
+            raise
+        raise InputError(f"{failure}: {first_line(error)}") from error

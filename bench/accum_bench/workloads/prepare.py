@@ -1,0 +1,135 @@
+"""Reads, tokenizes and checks every workload before anything is launched."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accum_bench.data.corpus import Corpus
+from accum_bench.data.docstrings import read_docstrings
+from accum_bench.data.jsonl import read_jsonl
+from accum_bench.data.rows import encode
+from accum_bench.data.tokenizer import Tokenizer, WordTokenizer
+from accum_bench.errors import InputError
+from accum_bench.schema import Workload
+from accum_bench.suite import BuiltinModel, Suite
+from accum_bench.workloads import huggingface
+from accum_bench.workloads.recipe import Recipe
+from accum_bench.workloads.transformer import Transformer
+
+# The built-in tokenizer learns from this many examples, however many rows a run needs.
+_TOKENIZER_EXAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Prepared:
+    workload: Workload
+    recipe: Recipe
+
+
+def prepare_workloads(suite: Suite, say: Callable[[str], None]) -> list[Prepared]:
+    wanted = suite.steps * max(batch for sweep in suite.sweeps for batch in sweep.batch)
+    sample_size = max(10 * wanted, _TOKENIZER_EXAMPLES)  # room for rows that get skipped
+    corpora = [read_jsonl(Path(path).expanduser(), sample_size) for path in suite.data or []]
+    axes = product(
+        _or_default(suite.model),
+        _or_default(suite.tokenizer),
+        corpora or [read_docstrings(sample_size)],
+        suite.max_length,
+    )
+    return _named_apart([_prepare(*each, suite.builtin_model, wanted, say) for each in axes])
+
+
+def _or_default(sources: list[str] | None) -> list[str | None]:
+    return [*sources] if sources else [None]
+
+
+def _prepare(
+    model_source: str | None,
+    tokenizer_source: str | None,
+    corpus: Corpus,
+    max_length: int,
+    builtin: BuiltinModel,
+    wanted: int,
+    say: Callable[[str], None],
+) -> Prepared:
+    model: Any
+    source: BuiltinModel | str
+    if tokenizer_source is not None:
+        tokenizer_source = huggingface.locate(tokenizer_source, "--tokenizer")
+    if model_source is None:
+        tokenizer = _tokenizer(tokenizer_source, corpus, builtin.vocabulary)
+        source = builtin.model_copy(update={"vocabulary": tokenizer.size})
+        with torch.device("meta"):
+            model = Transformer(source)
+        name, vocabulary = "built-in", tokenizer.size
+        description = f"built-in transformer, {builtin.layers} layers of width {builtin.width}"
+    else:
+        source = huggingface.locate(model_source, "--model")
+        say(f"Loading {model_source}")
+        model = huggingface.load_model(source, shapes_only=True)
+        name = huggingface.short_name(source)
+        description = f"{name} ({type(model).__name__})"
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        tokenizer_source = tokenizer_source or huggingface.tokenizer_beside(source)
+        tokenizer = _tokenizer(tokenizer_source, corpus, vocabulary)
+        if tokenizer.size > vocabulary:
+            raise InputError(
+                f"The tokenizer {tokenizer.name} has {tokenizer.size:,} ids, but {name} has "
+                f"embeddings for {vocabulary:,}. Pass a --tokenizer that fits."
+            )
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        if positions and 0 < positions < max_length:
+            say(f"{name} has {positions} positions, so rows are cut there and not at {max_length}.")
+            max_length = positions
+
+    encoded = encode(corpus.sample, tokenizer, max_length, wanted)
+    if not encoded.rows:
+        raise InputError(
+            f"No row of {corpus.name} has a target: each completion is empty, or its prompt "
+            f"alone fills --max-length {max_length}."
+        )
+    head = model.get_output_embeddings()
+    workload = Workload(
+        name=f"{name} on {corpus.name}",
+        model=description,
+        pretrained=isinstance(source, str) and not huggingface.is_config_file(source),
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        head_parameters=0 if head is None else sum(each.numel() for each in head.parameters()),
+        vocabulary=vocabulary,
+        tokenizer=tokenizer.name,
+        data=corpus.name,
+        data_sha256=corpus.sha256,
+        max_length=max_length,
+        rows_read=corpus.rows_read,
+        rows_used=len(encoded.rows),
+        rows_truncated=encoded.truncated,
+        rows_skipped=encoded.skipped,
+        lengths=[len(row.ids) for row in encoded.rows],
+        targets=[row.targets for row in encoded.rows],
+    )
+    return Prepared(workload, Recipe(model=source, max_length=max_length, rows=encoded.rows))
+
+
+def _tokenizer(source: str | None, corpus: Corpus, vocabulary: int) -> Tokenizer:
+    if source is None:
+        return WordTokenizer(corpus.sample[:_TOKENIZER_EXAMPLES], vocabulary)
+    return huggingface.PretrainedTokenizer(source)
+
+
+def _named_apart(prepared: list[Prepared]) -> list[Prepared]:
+    """Records name their workload, so two that share a model's and a file's name get a number."""
+    totals = Counter(each.workload.name for each in prepared)
+    seen: Counter[str] = Counter()
+    named = []
+    for each in prepared:
+        name = each.workload.name
+        seen[name] += 1
+        if totals[name] > 1:
+            name = f"{name} ({seen[name]})"
+        named.append(Prepared(each.workload.model_copy(update={"name": name}), each.recipe))
+    return named
