@@ -34,8 +34,9 @@ def sample_of(inputs: Mapping[str, Any], labels: Tensor) -> dict[str, Any]:
     }
     if any(isinstance(v, Tensor) and v.ndim and k not in per_token for k, v in inputs.items()):
         return dict(inputs)
-    columns = torch.arange(_POSITIONS).clamp(max=labels.shape[1] - 1).tolist()
-    sample = dict(inputs) | {name: inputs[name][:1, columns] for name in per_token}
+    sample = dict(inputs)
+    for name in per_token:  # repeated, in case the row is shorter than the sample
+        sample[name] = torch.cat([inputs[name][:1, :_POSITIONS]] * _POSITIONS, 1)[:, :_POSITIONS]
     if "attention_mask" in per_token:
         sample["attention_mask"] = torch.ones_like(sample["attention_mask"])
     return sample
@@ -53,7 +54,12 @@ def has_own_loss(model: nn.Module, sample: dict[str, Any]) -> bool:
         own = loss_of(output)
         if own is None:
             return False
-        logits = logits_of(output)
+        try:
+            logits = logits_of(output)
+        except TypeError:
+            return True  # given labels it keeps its logits to itself, so there is no telling
+        if logits.shape[:2] != labels.shape:
+            return True  # it adds positions, as prompt tuning does, and lines the labels up itself
         plain = summed_cross_entropy(logits, labels) / (labels[:, 1:] != IGNORE_INDEX).sum()
         # A term that reaches the weights past the logits counts, however small it is today.
         if {id(leaf) for leaf in leaves_of(own)} - {id(leaf) for leaf in leaves_of(plain)}:

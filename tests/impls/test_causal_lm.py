@@ -1,0 +1,192 @@
+"""The chunked head is exact or steps aside with one warning, whatever the model is called."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from accum_impls import causal_lm, fused, split, split_by_tokens, token_normalized
+from accum_impls.language_model import chunked_head
+from tests.support.judging import error_of
+from tests.support.toy import RAGGED, Architecture, ToyLM, inputs_of, make_batch
+
+
+class Variant(ToyLM):
+    """`after` changes the logits; `extra` adds to the loss."""
+
+    def __init__(self, after=None, extra=None, label_smoothing=0.0):
+        super().__init__()
+        self.after, self.extra, self.label_smoothing = after, extra, label_smoothing
+        self.drift = nn.Parameter(torch.zeros(()))
+
+    def forward(self, input_ids, attention_mask, noise, labels=None):
+        hidden = self.hidden(input_ids, attention_mask, noise)
+        logits = self.lm_head(hidden)
+        logits = self.after(logits) if self.after else logits
+        if labels is None:
+            return {"logits": logits}
+        chosen = labels[:, 1:] != -100
+        predicted = logits[:, :-1][chosen]
+        loss = F.cross_entropy(
+            predicted, labels[:, 1:][chosen], label_smoothing=self.label_smoothing
+        )
+        if self.extra:
+            loss = loss + self.extra(self, predicted, hidden[:, :-1][chosen])
+        return {"loss": loss, "logits": logits}
+
+
+class SoftPrompt(Variant):
+    def forward(self, input_ids, attention_mask, noise, labels=None):
+        inputs = (F.pad(each, (2, 0), value=1) for each in (input_ids, attention_mask, noise))
+        if labels is not None:
+            labels = F.pad(labels[:, 1:], (3, 0), value=-100)
+        return super().forward(*inputs, labels)
+
+
+def _hooked_head():
+    model = Variant()
+    model.lm_head.register_forward_hook(lambda module, args, output: output / 2)
+    return model
+
+
+def _wrapped_head():
+    model = Variant()
+    model.lm_head = nn.Sequential(nn.Tanh(), model.lm_head)
+    return model
+
+
+CHANGED_LOGITS, OWN_LOSS = "changes its logits", "loss of its own"
+VARIANTS = {
+    "plain": (Variant, None),
+    "upcast": (lambda: Variant(after=lambda x: x.float().contiguous()), None),
+    "soft cap too wide to see": (
+        lambda: Variant(after=lambda x: 1e4 * torch.tanh(x / 1e4)),
+        CHANGED_LOGITS,
+    ),
+    "clamp that never bites": (lambda: Variant(after=lambda x: x.clamp(max=90)), CHANGED_LOGITS),
+    "scale": (lambda: Variant(after=lambda x: x * 0.25), CHANGED_LOGITS),
+    "scale in place": (lambda: Variant(after=lambda x: x.mul_(0.25)), CHANGED_LOGITS),
+    "hook on the head": (_hooked_head, CHANGED_LOGITS),
+    "head of two layers": (_wrapped_head, "not a plain nn.Linear"),
+    "z-loss": (
+        lambda: Variant(extra=lambda m, logits, h: 1e-4 * logits.logsumexp(-1).square().mean()),
+        OWN_LOSS,
+    ),
+    "tiny penalty on activations": (
+        lambda: Variant(extra=lambda m, logits, hidden: 1e-9 * hidden.square().mean()),
+        OWN_LOSS,
+    ),
+    "term that is zero today": (lambda: Variant(extra=lambda m, logits, h: m.drift), OWN_LOSS),
+    "added positions": (SoftPrompt, OWN_LOSS),
+    "label smoothing": (lambda: Variant(label_smoothing=0.1), OWN_LOSS),
+}
+
+
+def own_loss(model, batch):
+    return model(**batch)["loss"]
+
+
+def tuned_error_and_warnings(model, batch):
+    def two_windows(model):
+        for _ in range(2):
+            model.zero_grad()
+            fused(model, split_by_tokens(batch, 10), causal_lm(chunked_head=True))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        error = error_of(two_windows, model, batch, own_loss)
+    return error, [str(each.message) for each in caught if "causal_lm" in str(each.message)]
+
+
+@pytest.mark.parametrize(("build", "reason"), VARIANTS.values(), ids=VARIANTS)
+def test_is_exact_and_warns_once_if_it_falls_back(build, reason, device):
+    error, said = tuned_error_and_warnings(build().to(device), make_batch(RAGGED, device=device))
+    assert error < 1e-12
+    assert len(said) == (reason is not None)
+    assert all(reason in message for message in said)
+
+
+def test_a_loss_added_only_in_training_is_found_after_evaluation():
+    model, batch = (
+        Variant(extra=lambda m, logits, h: m.drift if m.training else 0),
+        make_batch(RAGGED),
+    )
+    fused(model.eval(), [batch], causal_lm(chunked_head=True))
+    with pytest.warns(UserWarning, match=OWN_LOSS):
+        fused(model.train(), [batch], causal_lm(chunked_head=True))
+    assert model.drift.grad == pytest.approx(1)
+
+
+def test_a_head_that_changes_later_is_an_error_and_not_a_wrong_gradient():
+    model, batch = Variant(), make_batch(RAGGED)
+    fused(model, [batch], causal_lm(chunked_head=True))
+    model.after = torch.tanh
+    with pytest.raises(RuntimeError, match="does not use its head as it did"):
+        fused(model, [batch], causal_lm(chunked_head=True))
+    assert not model._forward_hooks
+    assert not model.lm_head._forward_hooks
+    assert not model.lm_head._forward_pre_hooks
+
+
+def test_examining_a_model_leaves_no_trace():
+    class Stateful(Variant):
+        def hidden(self, *inputs):
+            self.calls.add_(1)
+            return F.dropout(super().hidden(*inputs), 0.5)
+
+    model, batch = Stateful(), make_batch(RAGGED)
+    model.register_buffer("calls", torch.zeros(()))
+    losses = []
+    for _ in range(2):  # only the first call examines it
+        torch.manual_seed(1)
+        losses.append(causal_lm(chunked_head=True).loss(model, batch))
+    assert losses[0] == losses[1]
+    assert model.calls == 2
+    assert all(each.grad is None for each in model.parameters())
+
+
+@pytest.mark.parametrize("strategy", [fused, token_normalized])
+def test_many_chunks_add_up(monkeypatch, strategy, device):
+    monkeypatch.setattr(chunked_head, "_CHUNK_ON_CPU", 3)
+    monkeypatch.setattr(chunked_head, "_CHUNK_ON_GPU", 3)
+    model, batch = ToyLM(Architecture(tied=True)).to(device), make_batch(RAGGED, device=device)
+    assert error_of(lambda m: strategy(m, split(batch, 4), causal_lm(True)), model, batch) < 1e-12
+
+
+def test_the_head_never_sees_all_positions():
+    model, batch, shapes = ToyLM(), make_batch(RAGGED), set()
+    model.lm_head.register_forward_hook(lambda module, args, output: shapes.add(output.shape[:2]))
+    fused(model, [batch], causal_lm(chunked_head=True))
+    assert shapes == {(1, 1)}
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_evaluates_under_no_grad(chunked):
+    model, batch = Variant(), make_batch(RAGGED)
+    objective = causal_lm(chunked)
+    with torch.no_grad():
+        mean = objective.loss(model, batch) / objective.count(batch)
+    torch.testing.assert_close(mean, own_loss(model, batch))
+
+
+def test_the_first_label_is_not_counted():
+    assert causal_lm().count(make_batch(["ttt", "t.t"])) == 3
+
+
+def test_a_batch_without_labels_is_named():
+    with pytest.raises(ValueError, match="`labels` tensor"):
+        token_normalized(ToyLM(), [inputs_of(make_batch(RAGGED))], causal_lm())
+
+
+def test_a_compiled_model_is_exact():
+    batch = make_batch(RAGGED)
+    with pytest.warns(UserWarning, match="is compiled"):
+        error = error_of(
+            lambda model: fused(model, split(batch, 7), causal_lm(chunked_head=True)),
+            ToyLM(Architecture(blocks=())),
+            batch,
+            wrap=lambda model: torch.compile(model, backend="eager"),
+        )
+    assert error < 1e-12
