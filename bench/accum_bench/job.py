@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from accum_bench.schema import Configuration, Device, FailureStatus, Frozen, Record, Stage
+from accum_bench.schema import Configuration, Device, Frozen, Record, Stage
 from accum_bench.workloads.recipe import Recipe
 
 JOB_FILE = "job.json"
@@ -39,5 +39,4 @@ class Progress(Frozen):
 
 class RankError(Frozen):
     time: float
-    status: FailureStatus
     message: str

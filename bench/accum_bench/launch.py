@@ -22,6 +22,12 @@ WORKER = "accum_bench.worker"
 
 _POLL_S = 0.25
 _LEAST_SET_UP_S = 120  # a short --timeout is meant for steps, not for importing torch
+# On a CPU, running out of memory is a plain RuntimeError or an abort, so the text has to tell.
+_OUT_OF_MEMORY = re.compile(
+    r"^.*(MemoryError|out of memory|can(no|')t allocate memory|could not create a primitive"
+    r"|bad_alloc|ALLOC_FAILED).*",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 class Breakdown(NamedTuple):
@@ -71,14 +77,14 @@ def launch(job: Job, on_progress: Callable[[Progress], None]) -> Breakdown | Non
             process = subprocess.Popen(
                 torchrun_command(job.ranks, WORKER, name),
                 cwd=folder,  # away from the user's files, which could shadow a module
-                env=environment,
+                env=environment | {"TMPDIR": name},  # torchrun leaves a folder there
                 stdin=subprocess.DEVNULL,
                 stdout=log_file,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C reaches this process alone, which cleans up
             )
             try:
-                lines, waited = _follow(process, folder / PROGRESS_FILE, job.timeout, on_progress)
+                lines, waited = _follow(process, folder / PROGRESS_FILE, job, on_progress)
             finally:
                 kill_tree(process)
         if lines > len(job.tasks):
@@ -92,20 +98,20 @@ def launch(job: Job, on_progress: Callable[[Progress], None]) -> Breakdown | Non
 def _follow(
     process: "subprocess.Popen[bytes]",
     path: Path,
-    timeout: float,
+    job: Job,
     on_progress: Callable[[Progress], None],
 ) -> tuple[int, float | None]:
     """The number of lines that arrived, and the limit if it ran out."""
     lines, unfinished = 0, b""
-    limit, since = max(timeout, _LEAST_SET_UP_S), time.monotonic()
+    limit, since = max(job.timeout, _LEAST_SET_UP_S), time.monotonic()
     with path.open("rb") as file:
         while True:
             ended = process.poll() is not None
             *complete, unfinished = (unfinished + file.read()).split(b"\n")
             for line in complete:
                 on_progress(Progress.model_validate_json(line))
-                lines, limit, since = lines + 1, timeout, time.monotonic()
-            if ended:
+                lines, limit, since = lines + 1, job.timeout, time.monotonic()
+            if ended or lines > len(job.tasks):  # an orderly exit would take seconds more
                 return lines, None
             if time.monotonic() - since > limit:
                 return lines, limit
@@ -116,15 +122,17 @@ def _cause(folder: Path, log: str, kernel_killed: bool) -> Breakdown:
     """When one rank dies the others raise too, so look for the first cause."""
     if kernel_killed and "SIGKILL" in log:
         return Breakdown("oom", "the kernel killed a rank for lack of memory", log)
-    # torchrun stops the surviving ranks with SIGTERM.
-    if signals := set(re.findall(r"\bSIG[A-Z]{3,4}\b", log)) - {"SIGTERM"}:
-        return Breakdown("crash", f"a rank was ended by {min(signals)}", log)
     texts = filter(None, (path.read_bytes() for path in folder.glob(ERROR_FILES)))
-    if errors := [RankError.model_validate_json(text) for text in texts]:
-        first = min(errors, key=lambda error: error.time)
-        return Breakdown(first.status, first.message, log)
-    raised = re.findall(r"^(?:\[rank\d+\]: )?(\w+Error\b.*)$", log, re.MULTILINE)
-    return Breakdown("crash", raised[0][:400] if raised else "a rank exited without a message", log)
+    errors = sorted(map(RankError.model_validate_json, texts), key=lambda error: error.time)
+    messages = [error.message for error in errors]
+    if found := _OUT_OF_MEMORY.search("\n".join(messages) or log):
+        return Breakdown("oom", found[0].strip()[:400], log)
+    # torchrun ends the surviving ranks with SIGTERM, and one that loses its peer may abort.
+    consequences = {"SIGTERM", "SIGABRT"} if messages else {"SIGTERM"}
+    if signals := set(re.findall(r"\bSIG[A-Z]{3,4}\b", log)) - consequences:
+        return Breakdown("crash", f"a rank was ended by {min(signals)}", log)
+    messages += re.findall(r"^(?:\[rank\d+\]: )?(\w+Error\b.{,400})", log, re.MULTILINE)
+    return Breakdown("crash", messages[0] if messages else "a rank exited without a message", log)
 
 
 def _kernel_oom_kills() -> int:

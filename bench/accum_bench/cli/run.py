@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accum_bench import machine, store
-from accum_bench.cli.display import ProgressDisplay, print_report
 from accum_bench.errors import ExitStatus
-from accum_bench.report import write_report
-from accum_bench.report.wording import describe_data, describe_model
 from accum_bench.schema import Footer, Header
 from accum_bench.suite import configurations, load_suite
 from accum_bench.sweep import Sweep
@@ -25,6 +22,9 @@ def run_suite(
     store.require_unused(out)
     load_suite(suite_name or "default", overrides)  # a typo is answered before torch is imported
 
+    from accum_bench.cli.display import ProgressDisplay, print_report
+    from accum_bench.report import write_report
+    from accum_bench.report.wording import describe_data, describe_model
     from accum_bench.workloads.prepare import prepare_workloads
 
     devices, gpus = machine.choose_devices(device_names)

@@ -93,8 +93,8 @@ def _verdicts(rows: pd.DataFrame) -> Iterator[str]:
     judged = rows[rows.verdict != "inconclusive"]
     always = [name for name, own in _by_strategy(judged) if (own.verdict == "pass").all()]
     if always:
-        worst = judged[judged.strategy.isin(always)].grad_error.max()
-        yield f"Equal to the full batch: {listing(always)} (off by {relative_error(worst)} at most)."
+        worst = relative_error(judged[judged.strategy.isin(always)].grad_error.max())
+        yield f"Equal to the full batch: {listing(always)} (off by {worst} at most)."
     wrong: dict[str, list[str]] = {}
     for name, own in _by_strategy(judged):
         if len(failed := own[own.verdict == "fail"]):
@@ -167,7 +167,7 @@ def _unfinished(rows: pd.DataFrame) -> Iterator[str]:
     for status, own in rows[rows.status != "ok"].groupby("status"):
         yield f"Not measured ({status}): {plural(len(own), 'configuration')}; see the table."
     if count := ((rows.status == "ok") & (rows.verdict == "inconclusive")).sum():
-        yield f"Inconclusive, and so unable to win: {plural(count, 'configuration')}; see the table."
+        yield f"Inconclusive, so unable to win: {plural(count, 'configuration')}; see the table."
 
 
 def _by_strategy(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:

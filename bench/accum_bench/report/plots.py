@@ -1,5 +1,7 @@
 """The four plots. Each is drawn from the summary or the stored records alone."""
 
+import math
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +12,20 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullLocator, StrMethodFormatter
+from matplotlib.ticker import (
+    LogLocator,
+    MaxNLocator,
+    NullLocator,
+    PercentFormatter,
+    StrMethodFormatter,
+)
 
+from accum_bench.catalogue import FULL_BATCH
 from accum_bench.report.summary import MIB, SCENARIO
 from accum_bench.report.wording import DEVICE_NAMES, plural, scenario_title
 from accum_bench.schema import SkewPoint
 from accum_bench.store import Results
+from accum_impls.verify.tolerance import EXACT_IN_FLOAT64
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Strategies that often share
 # a point have markers of different sizes, so that none hides another.
@@ -73,7 +83,8 @@ def _figures(results: Results, summary: pd.DataFrame) -> Iterator[tuple[str, str
         yield (
             "throughput-vs-micro-batch",
             "Throughput against micro-batch size",
-            "Bars are 95% intervals over launches. Points are moved apart sideways.",
+            "Bars are 95% intervals over launches, and points are moved apart sideways. "
+            "For tuned, the size is a budget of that many rows of the maximum length.",
             _by_ranks(rows, _throughput_by_size),
         )
         yield (
@@ -92,18 +103,21 @@ def _figures(results: Results, summary: pd.DataFrame) -> Iterator[tuple[str, str
 
 
 def _error_by_skew(points: pd.DataFrame) -> Figure:
-    figure, (axes,) = _figure(points.workload.iloc[0], panels=1)
+    figure, (linear, logarithmic) = _figure(points.workload.iloc[0], panels=2, same_scale=False)
     skews = points.targets.map(lambda targets: targets[0] / targets[1])
     points = points.assign(skew_ratio=skews, error=points.error.clip(lower=_SMALLEST_ERROR))
-    for name, own in points.groupby("strategy", sort=False):
-        _series(axes, str(name), own.skew_ratio, own.error, own.error < 1e-10)
-    _doubling_axis(axes, [size for size in (1, 2, 4, 8, 16, 32) if size <= skews.max() * 1.1])
-    axes.set(yscale="log", ylim=(_SMALLEST_ERROR / 10, 100))
-    axes.set_yticks([1e-16, 1e-12, 1e-8, 1e-4, 1e-2, 1])
-    axes.set_yticklabels(["1e-16", "1e-12", "1e-8", "0.01%", "1%", "100%"])
-    axes.yaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("targets in the first micro-batch ÷ targets in the second")
-    axes.set_ylabel("gradient error (relative L2)")
+    for axes in (linear, logarithmic):
+        for name, own in points.groupby("strategy", sort=False):
+            _series(axes, str(name), own.skew_ratio, own.error, own.error <= EXACT_IN_FLOAT64)
+        _doubling_axis(axes, [size for size in (1, 2, 4, 8, 16, 32) if size <= skews.max() * 1.1])
+        axes.set_xlabel("skew (ratio of the two target counts)")
+    linear.set_ylabel("gradient error (relative L2)")
+    top = max(1, points.error.replace(math.inf, 0).max())
+    linear.set(title="linear scale", ylim=(-0.05 * top, 1.08 * top))
+    linear.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    logarithmic.set(title="log scale", yscale="log", ylim=(_SMALLEST_ERROR / 10, 100))
+    logarithmic.set_yticks([1e-16, 1e-12, 1e-8, 1e-4, 1], ["1e-16", "1e-12", "1e-8", "1e-4", "1"])
+    logarithmic.yaxis.set_minor_locator(NullLocator())
     _legend(figure, points)
     return figure
 
@@ -125,21 +139,23 @@ def _throughput_by_size(axes: Axes, rows: pd.DataFrame) -> None:
     names = [name for name in _LOOKS if name in set(rows.strategy)]
     for place, name in enumerate(names):
         own = rows[rows.strategy == name]
-        sizes = own.micro_batch * 1.07 ** (place - (len(names) - 1) / 2)
-        if name == "full_batch":
-            sizes = own.micro_batch
+        shift = 0 if name == FULL_BATCH else place - (len(names) - 1) / 2
+        sizes = own.micro_batch * 1.07**shift
         axes.vlines(sizes, own.tokens_per_s_low, own.tokens_per_s_high, _LOOKS[name][0], lw=1)
         _series(axes, name, sizes, own.tokens_per_s, own.verdict == "pass", size=7)
     _doubling_axis(axes, sorted(set(rows.micro_batch)))
-    axes.set_xlabel("micro-batch (rows; tuned: × max length in tokens)")
+    axes.set_xlabel("micro-batch (rows)")
     _throughput_axis(axes, rows)
 
 
 def _throughput_by_memory(axes: Axes, rows: pd.DataFrame) -> None:
     for name, own in rows.groupby("strategy", sort=False):
         _series(axes, str(name), own.peak_mib, own.tokens_per_s, own.verdict == "pass", size=7)
-    axes.set_xlim(0, rows.peak_mib.max() * 1.08)
-    axes.set_xlabel("peak tensor memory of a rank (MiB)")
+    axes.set(xscale="log", xlim=(rows.peak_mib.min() / 1.5, rows.peak_mib.max() * 1.5))
+    axes.xaxis.set_major_locator(LogLocator(base=2))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    axes.set_xlabel("peak memory of a rank (MiB, log scale)")
     _throughput_axis(axes, rows)
 
 
@@ -147,7 +163,7 @@ def _communication_by_k(axes: Axes, rows: pd.DataFrame) -> None:
     for name, own in rows.groupby("strategy", sort=False):
         sent = own.collective_bytes.astype(float) / MIB
         _series(axes, str(name), own.k.astype(float), sent, own.verdict == "pass")
-    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set_xlabel("k, micro-batches of a rank in a step")
     axes.set_ylabel("communication (MiB a step)")
 
@@ -157,18 +173,18 @@ def _throughput_axis(axes: Axes, rows: pd.DataFrame) -> None:
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
-def _figure(title: str, panels: int) -> tuple[Figure, list[Axes]]:
+def _figure(title: str, panels: int, same_scale: bool = True) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(max(9.5, 2 + 3.75 * panels), 4.4), layout="constrained")
-    figure.suptitle(title, wrap=True, fontsize=11)
-    return figure, list(figure.subplots(1, panels, sharey=True, squeeze=False)[0])
+    figure.suptitle(textwrap.fill(title, 95), fontsize=11)  # wrap=True would parse a $ as math
+    return figure, list(figure.subplots(1, panels, sharey=same_scale, squeeze=False)[0])
 
 
 def _series(axes: Axes, name: str, x: Any, y: Any, correct: Any, size: int | None = None) -> None:
     colour, marker, own_size = _LOOKS[name]
     axes.plot(x, y, "-" if correct.all() else ":", color=colour, lw=1.4)
+    size = own_size if size is None or name == FULL_BATCH else size
     for chosen, face in ((~correct, "none"), (correct, colour)):
-        look = {"color": colour, "mfc": face, "ms": max(size or own_size, 11 * (marker == "*"))}
-        axes.plot(x[chosen], y[chosen], marker, ls="", zorder=20 - own_size, **look)
+        axes.plot(x[chosen], y[chosen], marker, c=colour, mfc=face, ms=size, zorder=20 - own_size)
 
 
 def _doubling_axis(axes: Axes, ticks: list[int]) -> None:

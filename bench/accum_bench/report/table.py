@@ -67,7 +67,7 @@ def build_table(summary: pd.DataFrame, winners: set[int]) -> tuple[list[Column],
         Column("reserved MiB", "reserved_mib", lambda row: number(row.reserved_mib)),
         Column("padded ÷ real", "padded_per_real", lambda row: number(row.padded_per_real)),
         Column("collectives", "collectives"),
-        Column("MiB communicated", "collective_bytes", _communicated),
+        Column("comm. MiB", "collective_bytes", _communicated),
         Column("status", "status", numeric=False),
         Column("note", "note", numeric=False),
     ]

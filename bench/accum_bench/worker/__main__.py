@@ -1,12 +1,12 @@
 """Runs a job's tasks in order. Any error ends the launch; the sweep starts a fresh one."""
 
 import os
-import re
 import sys
 import threading
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 
 from accum_bench.errors import first_line
-from accum_bench.job import ERROR_FILES, JOB_FILE, PROGRESS_FILE, Job, Progress, RankError
-from accum_bench.schema import Notice, Record
+from accum_bench.job import ERROR_FILES, JOB_FILE, PROGRESS_FILE, Job, Progress, RankError, Task
+from accum_bench.schema import Notice, Record, Stage
 from accum_bench.worker import checks, measurements, skew
 from accum_bench.worker.rig import Rig
 
-_STAGES = {
+_STAGES: dict[Stage, Callable[[Rig, Task], list[Record]]] = {
     "oracle": checks.compute_oracle,
     "baseline": checks.compute_baseline,
     "skew": skew.study_skew,
@@ -31,17 +31,6 @@ _STAGES = {
     "timing": measurements.time_step,
     "memory": measurements.measure_memory,
 }
-# On a CPU, running out of memory is a plain RuntimeError.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|cannot allocate memory|could not create a primitive"
-    r"|bad_alloc|ALLOC_FAILED",
-    re.IGNORECASE,
-)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    by_type = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return by_type or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def main(folder: Path) -> None:
@@ -51,11 +40,7 @@ def main(folder: Path) -> None:
         _work(job, folder)
     except Exception as error:
         traceback.print_exc()
-        report = RankError(
-            time=time.time(),
-            status="oom" if is_out_of_memory(error) else "crash",
-            message=f"{type(error).__name__}: {first_line(error)}",
-        )
+        report = RankError(time=time.time(), message=f"{type(error).__name__}: {first_line(error)}")
         path = folder / ERROR_FILES.replace("*", os.environ["RANK"])
         path.write_text(report.model_dump_json(), encoding="utf-8")
         os._exit(1)  # an orderly exit could wait for a collective that never completes
@@ -74,7 +59,8 @@ def _work(job: Job, folder: Path) -> None:
     )
     workload = job.configurations[job.tasks[0].configuration].workload
     rig = Rig(job, device)
-    for work in (rig.set_up, *(partial(_STAGES[task.stage], rig, task) for task in job.tasks)):
+    tasks = (partial(_STAGES[task.stage], rig, task) for task in job.tasks)
+    for work in (partial(rig.set_up), *tasks):
         with warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", "causal_lm")
             records: list[Record] = work()

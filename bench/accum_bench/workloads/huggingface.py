@@ -49,7 +49,10 @@ def load_model(source: str, *, shapes_only: bool = False) -> nn.Module:
         if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
             raise ValueError("it holds no weights; name its config.json to use random ones")
         placement = {"device_map": "meta"} if shapes_only else {}
-        return auto.from_pretrained(source, config=config, dtype=torch.float32, **placement)
+        # Kernels from the hub have no float64 form, so the oracle could not run them.
+        return auto.from_pretrained(
+            source, config=config, dtype=torch.float32, use_kernels=False, **placement
+        )
 
 
 def tokenizer_beside(source: str) -> str | None:

@@ -66,13 +66,15 @@ def _prepare(
         source = builtin.model_copy(update={"vocabulary": tokenizer.size})
         with torch.device("meta"):
             model = Transformer(source)
-        name, vocabulary = "built-in", tokenizer.size
+        name, vocabulary = "built-in model", tokenizer.size
         description = f"built-in transformer, {builtin.layers} layers of width {builtin.width}"
     else:
         source = huggingface.locate(model_source, "--model")
         say(f"Loading {model_source}")
         model = huggingface.load_model(source, shapes_only=True)
         name = huggingface.short_name(source)
+        if name == "config.json":
+            name = f"{model.config.model_type} config"
         description = f"{name} ({type(model).__name__})"
         vocabulary = model.get_input_embeddings().weight.shape[0]
         tokenizer_source = tokenizer_source or huggingface.tokenizer_beside(source)

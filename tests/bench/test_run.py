@@ -1,0 +1,158 @@
+"""The command, end to end, under real torchrun."""
+
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+
+from accum_bench import launch, store
+from accum_bench.cli.run import run_suite
+from accum_bench.schema import Timing
+from tests.support.pretrained import tiny_config
+
+pytestmark = pytest.mark.timeout(400)
+
+COMMAND = [sys.executable, "-m", "accum_bench"]
+TINY_SUITE = """
+max_length = 48
+steps = 1
+repeats = 1
+[builtin_model]
+vocabulary = 512
+width = 16
+mlp_width = 16
+layers = 1
+heads = 2
+[sweep]
+micro_batch = 2
+batch = 8
+"""
+
+
+@pytest.fixture
+def suite(tmp_path):
+    (tmp_path / "tiny.toml").write_text(TINY_SUITE)
+    return tmp_path / "tiny.toml"
+
+
+def accum_bench(folder, arguments):
+    command = [*COMMAND, *shlex.split(arguments)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=380)
+
+
+def test_verifies_measures_and_reports(tmp_path, suite, device):
+    ranks = 2 if device == "cpu" else min(2, torch.cuda.device_count())
+    done = accum_bench(
+        tmp_path,
+        f"run tiny.toml --out 'my run' --device {device} --ranks {ranks} --repeats 2 "
+        "--precision fp32 --precision fp16",
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Fastest correct" in done.stdout
+    assert "timing 2/2" in done.stderr
+    out = tmp_path / "my run"
+    table = pd.read_csv(out / "summary.csv")
+    assert set(table.status) == {"ok"}
+    assert (table.step_ms_low <= table.step_ms).all()
+    assert table.reserved_mib.notna().all() == (device == "cuda")
+    exact = table.strategy.isin(["token_normalized", "tuned", "full_batch"])
+    assert list(table.verdict) == ["pass" if each else "fail" for each in exact]
+
+    rows = table[table.precision == "fp32"].set_index("strategy")
+    assert rows.grad_error["tuned"] < 1e-5 < 1e-2 < rows.grad_error["naive"]
+    assert rows.peak_mib["token_normalized"] < rows.peak_mib["full_batch"]
+    results = store.load(out)
+    real_tokens = sum(results.header.workloads[0].lengths)
+    assert list(table.tokens_per_s * table.step_ms / 1000) == pytest.approx(
+        [real_tokens] * 14, 1e-4
+    )
+    assert {len(each.seconds_by_rank) for each in results.of(Timing)} == {ranks}
+    if ranks == 2:
+        sent = rows.collective_bytes
+        assert sent["naive"] / sent["no_sync"] == pytest.approx(2, rel=1e-3)
+        assert len(list(out.glob("plots/*.png"))) == 7
+
+    page = (out / "index.html").read_bytes()
+    (out / "index.html").unlink()
+    assert accum_bench(tmp_path, "report 'my run'").returncode == 0
+    assert (out / "index.html").read_bytes() == page
+
+
+def test_a_soft_capped_config_on_the_users_data(tmp_path, suite):
+    tiny_config("gemma2").save_pretrained(tmp_path)
+    lines = (f'{{"question": "Count to {n}.", "answer": "{"and one " * n}"}}' for n in range(1, 6))
+    (tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    done = accum_bench(
+        tmp_path,
+        "run tiny.toml --out out --model config.json --data rows.jsonl --strategy tuned "
+        "--ranks 1 --batch 7",
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("falls back") == 1
+    assert list(pd.read_csv(tmp_path / "out/summary.csv").verdict) == ["pass"]
+    page = (tmp_path / "out/README.md").read_text("utf-8")
+    assert "falls back" in page
+    assert "rows repeat" in page
+
+
+def test_failures_become_rows_and_the_sweep_goes_on(tmp_path, suite, monkeypatch):
+    monkeypatch.setattr(launch, "WORKER", "tests.support.faulty_worker")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    options = {
+        "strategy": ["naive", "no_sync", "loss_scaled", "tuned"],
+        "ranks": [2],
+        "timeout": 20,
+    }
+    assert run_suite(str(suite), options, ["cpu"], tmp_path / "out") == 4
+    table = pd.read_csv(tmp_path / "out/summary.csv")
+    assert list(table.status) == ["oom", "crash", "timeout", "ok"]
+    assert "SIGSEGV" in table.note[1]
+    assert list(table.step_ms.notna()) == [False, False, False, True]
+    assert len(list(tmp_path.glob("out/logs/*.log"))) == 3
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_no_rank_outlives_the_command(tmp_path, suite, how):
+    arguments = ["run", "tiny.toml", "--out", "out", "--steps", "5000", "--ranks", "1"]
+    process = subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.DEVNULL)
+    try:
+        results = tmp_path / "out" / store.FILE_NAME
+        while not (results.exists() and b'"timing"' in results.read_bytes()):
+            assert process.poll() is None
+            time.sleep(0.5)
+        children = psutil.Process(process.pid).children(recursive=True)
+    finally:
+        process.send_signal(how)
+    assert process.wait(30) == (130 if how == signal.SIGTERM else -how)
+    assert len(children) >= 2
+    _, remaining = psutil.wait_procs(children, timeout=20)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in remaining)
+    assert store.load(tmp_path / "out").of(Timing)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --strategy nosync", "Did you mean 'no_sync'?"),
+        ("run --micro-batch 0", "--micro-batch: Input should be greater than 0"),
+        ("run --precision fp8", "--precision: Input should be 'fp32', 'bf16' or 'fp16'"),
+        ("run defualt", "Did you mean 'default'?"),
+        ("run --data none.jsonl --device cpu", "there is no file none.jsonl"),
+        ("run --batch 1 --ranks 2 --device cpu", "without a row"),
+        ("run --out .", "not an empty folder"),
+        ("report .", "no results.jsonl"),
+    ],
+)
+def test_bad_input_is_one_line_and_leaves_nothing(tmp_path, arguments, message):
+    (tmp_path / "README.md").write_text("mine")
+    done = accum_bench(tmp_path, arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert message in done.stderr
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("README.md", "mine")]

@@ -1,0 +1,46 @@
+"""The Python examples run, and the links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from accum_bench.data.rows import Row
+from accum_bench.suite import BuiltinModel, load_suite
+from accum_bench.worker.entrants import collate
+from accum_bench.workloads.transformer import Transformer
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("reports/README.md")]
+
+
+def blocks(language):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
+    return [
+        pytest.param(code, id=page.name)
+        for page in PAGES
+        for code in pattern.findall(page.read_text("utf-8"))
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_an_example_trains_a_model(code):
+    model = Transformer(BuiltinModel(vocabulary=9, width=8, mlp_width=8, layers=1, heads=2))
+    batch = collate([Row([1, 2, 3, 4], 1), Row([5, 6], 1), Row([7, 8, 1], 2)] * 2)
+    before = model(**batch)["loss"]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    exec(code, {"model": model, "optimizer": optimizer, "loader": [batch] * 20, "device": "cpu"})
+    assert model(**batch)["loss"] < 0.9 * before
+
+
+@pytest.mark.parametrize("content", blocks("toml"))
+def test_an_example_suite_loads(tmp_path, content):
+    (tmp_path / "suite.toml").write_text(content)
+    assert load_suite(str(tmp_path / "suite.toml"), {}).sweep != load_suite("default", {}).sweep
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
