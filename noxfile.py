@@ -1,0 +1,56 @@
+"""Each session makes its own environment. Arguments after `--` go to the session's command."""
+
+import nox
+
+nox.options.sessions = ["lint", "tests"]
+nox.options.default_venv_backend = "virtualenv"
+nox.options.reuse_venv = "yes"
+
+
+def _install(session: nox.Session, *extras: str) -> None:
+    project = f".[{','.join(extras)}]" if extras else "."
+    session.install("--constraint", "constraints.txt", "--editable", project)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Verify and measure the strategies, and write a report under results/."""
+    # A suite file can name a model too.
+    needs_transformers = any(
+        argument.startswith(("--model", "--tokenizer")) or argument.endswith(".toml")
+        for argument in session.posargs
+    )
+    _install(session, *["hf"] * needs_transformers)
+    session.run("accum-bench", "run", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run pytest. The tests marked `gpu` are skipped where there is none."""
+    _install(session, "dev", "hf")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Run the tests marked `gpu`, and fail where there is none."""
+    _install(session, "dev", "hf")
+    session.run("pytest", "-m", "gpu", "--require-gpu", *session.posargs)
+
+
+@nox.session
+def micro(session: nox.Session) -> None:
+    """Time single-process steps with pytest-benchmark."""
+    _install(session, "dev")
+    options = ["--benchmark-columns=median,iqr,rounds", "--benchmark-sort=mean"]
+    session.run("pytest", "bench/micro", *options, *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code, mypy on the source, and import-linter."""
+    _install(session, "dev")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports")
