@@ -47,6 +47,13 @@ def micro(session: nox.Session) -> None:
 
 
 @nox.session
+def calibrate(session: nox.Session) -> None:
+    """Measure the verifier's false alarms and catches, and write a report under results/."""
+    _install(session)
+    session.run("python", "-m", "accum_bench.calibration", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on all code, mypy on the source, and import-linter."""
     _install(session, "dev")

@@ -1,5 +1,6 @@
 """Gradient accumulation that goes into a training loop. Needs only torch."""
 
+from accum_impls import verify
 from accum_impls.language_model import causal_lm
 from accum_impls.objective import Objective, WindowResult
 from accum_impls.splitting import split, split_by_tokens
@@ -20,4 +21,5 @@ __all__ = [
     "split",
     "split_by_tokens",
     "token_normalized",
+    "verify",
 ]

@@ -1,7 +1,7 @@
 """All knowledge of how a model is spread over ranks."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,15 +18,14 @@ class Ranks:
 
     def __init__(self, model: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
         modules = list(model.modules())
-        _refuse_sharding(modules)
         self._model = model
+        self._sharded, sharded_over = _sharding_of(modules)
         self._wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
-        if group is None and self._wrappers:
-            group = self._wrappers[0].process_group
-        self._group = group
-        self.size = 1 if group is None else dist.get_world_size(group)
-        for wrapper in self._wrappers:
-            _check_wrapper(wrapper, self.size)
+        averaging = [wrapper.process_group for wrapper in self._wrappers] + sharded_over
+        self._group = averaging[0] if group is None and averaging else group
+        self.size = 1 if self._group is None else dist.get_world_size(self._group)
+        _refuse_static_graph(self._wrappers)
+        _require_size(averaging, self.size)
 
     def sum(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
         """Add up scalars over the ranks, in one collective."""
@@ -44,8 +43,15 @@ class Ranks:
             if not enabled:
                 for wrapper in self._wrappers:
                     stack.enter_context(wrapper.no_sync())
+            if self._sharded:
+                # A weight's cast that is cached from an earlier pass runs its backward only after
+                # FSDP2 has reduced that block, and the gradient is lost.
+                torch.clear_autocast_cache()
+            for module in self._sharded:
+                module.set_requires_gradient_sync(enabled, recurse=False)
+                stack.callback(module.set_requires_gradient_sync, True, recurse=False)
             yield
-        if enabled and self.size > 1 and not self._wrappers:
+        if enabled and self.size > 1 and not (self._wrappers or self._sharded):
             self._average_unwrapped()
 
     def finish_reduction(self, loss: Tensor) -> None:
@@ -99,28 +105,42 @@ def _still_waiting(wrapper: DistributedDataParallel) -> bool:
     return False
 
 
-def _check_wrapper(wrapper: DistributedDataParallel, size: int) -> None:
-    if wrapper.static_graph:
+def _refuse_static_graph(wrappers: list[DistributedDataParallel]) -> None:
+    if any(wrapper.static_graph for wrapper in wrappers):
         raise ValueError(
             "DDP with static_graph=True fails on a first pass that does not sync. "
             "Wrap the model without static_graph."
         )
-    if (averaged := dist.get_world_size(wrapper.process_group)) != size:
-        raise ValueError(
-            f"The window is shared by {size} ranks, but DDP averages over {averaged}. "
-            "Leave `group` out, or pass the one that DDP was given."
-        )
 
 
-def _refuse_sharding(modules: list[nn.Module]) -> None:
-    # These modules are slow to import, and a model that uses them has imported them already.
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        sharded = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
-        if any(isinstance(module, sharded) for module in modules):
-            raise NotImplementedError("FSDP is not supported; use a plain model or DDP.")
-    if tensor := sys.modules.get("torch.distributed.tensor"):
-        parameters = (p for module in modules for p in module._parameters.values())
-        if any(isinstance(parameter, tensor.DTensor) for parameter in parameters):
-            raise NotImplementedError(
-                "Tensor parallelism (DTensor) is not supported; use a plain model or DDP."
+def _require_size(averaging: list["dist.ProcessGroup"], size: int) -> None:
+    for group in averaging:
+        if (averaged := dist.get_world_size(group)) != size:
+            raise ValueError(
+                f"The window is shared by {size} ranks, but the model averages over {averaged}. "
+                "Leave `group` out, or pass the one that DDP or FSDP2 was given."
             )
+
+
+def fsdp2_modules(modules: Iterable[nn.Module]) -> list[Any]:
+    # FSDP is slow to import, and a model that uses it has imported it already.
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [each for each in modules if isinstance(each, fsdp.FSDPModule)] if fsdp else []
+
+
+def _sharding_of(modules: list[nn.Module]) -> tuple[list[Any], list["dist.ProcessGroup"]]:
+    """The FSDP2 modules, and the group that they are sharded over."""
+    fsdp, tensor = (sys.modules.get(f"torch.distributed.{name}") for name in ("fsdp", "tensor"))
+    if fsdp and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in modules):
+        raise NotImplementedError("FSDP1 is not supported; use DDP or fully_shard.")
+    sharded = fsdp2_modules(modules)
+    for module in sharded:
+        module.reshard()  # after a forward pass alone, the root's weights are still gathered
+    parameters = (p for module in modules for p in module._parameters.values())
+    meshes = {p.device_mesh for p in parameters if tensor and isinstance(p, tensor.DTensor)}
+    if meshes and (not sharded or len(meshes) > 1 or any(mesh.ndim > 1 for mesh in meshes)):
+        raise NotImplementedError(
+            "Tensor parallelism and HSDP are not supported; use DDP, or fully_shard on one mesh "
+            "dimension."
+        )
+    return sharded, [mesh.get_group() for mesh in meshes]

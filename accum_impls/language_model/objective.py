@@ -22,7 +22,7 @@ from accum_impls.language_model.calling import (
 )
 from accum_impls.language_model.chunked_head import chunked_cross_entropy
 from accum_impls.objective import IGNORE_INDEX, Objective
-from accum_impls.parallel import unwrap
+from accum_impls.parallel import fsdp2_modules, unwrap
 
 
 class _Path(Enum):
@@ -90,14 +90,17 @@ def _choose_path(
 ) -> _Path:
     inner = unwrap(model)
     compiled = any(map(is_compiled, (model, getattr(model, "module", model), inner)))
+    sharded = bool(fsdp2_modules(inner.modules()))
     known = _paths.setdefault(inner, {})
-    key = (chunked_head, compiled, inner.training, id(head_of(inner)), frozenset(inputs))
+    key = (chunked_head, compiled, sharded, inner.training, id(head_of(inner)), frozenset(inputs))
     if key in known:
         return known[key]
     sample = probe.sample_of(inputs, labels)
     path, obstacle = _Path.ALL_LOGITS, None
     if probe.has_own_loss(inner, sample):
         path, obstacle = _Path.OWN_LOSS, _OWN_LOSS
+    elif chunked_head and sharded:
+        obstacle = "is sharded, so its head's weight is whole only inside its own forward"
     elif chunked_head:
         obstacle = "is compiled" if compiled else probe.obstacle_to_chunking(inner, sample)
         path = _Path.ALL_LOGITS if obstacle else _Path.CHUNKED

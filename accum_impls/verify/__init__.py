@@ -1,3 +1,15 @@
-"""Judges a gradient against the full batch in float64. It imports nothing from the strategies."""
+"""Judges any strategy against the full batch in float64, and names the cause of a difference."""
 
-__all__: list[str] = []
+from importlib import import_module
+from types import ModuleType
+
+from accum_impls.verify.checking import check
+from accum_impls.verify.verdict import Verdict
+
+__all__ = ["Verdict", "check"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "properties":  # imported on demand, since it needs hypothesis
+        return import_module(f"{__name__}.properties")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,12 +1,15 @@
 """The right answer: one forward and one backward pass over the whole batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from accum_impls.verify.precision import Gradient, Precision, autocast, gradient_left_by
+
+Loss = Callable[[nn.Module], Tensor]
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class FullBatch:
 
 
 def full_batch(
-    model: nn.Module, mean_loss: Callable[[nn.Module], Tensor], precision: Precision
+    model: nn.Module, mean_loss: Loss, precision: Precision, *, scaled: bool = True
 ) -> FullBatch:
     """The gradient of `mean_loss(model)`, which closes over the whole batch.
 
@@ -29,8 +32,30 @@ def full_batch(
     def step(scaler: GradScaler | None) -> None:
         with autocast(precision, device):
             loss = mean_loss(model)
-        (loss if scaler is None else scaler.scale(loss)).backward()
+        if loss.requires_grad:  # a batch without targets may be answered with a constant
+            (loss if scaler is None else scaler.scale(loss)).backward()
         losses.append(loss.item())
 
-    gradient = gradient_left_by(step, model, precision)
+    gradient = gradient_left_by(step, model, precision, scaled=scaled)
     return FullBatch(losses[-1], gradient)
+
+
+def in_parts(
+    model: nn.Module, shares: Iterable[Loss], precision: Precision, *, scaled: bool = True
+) -> FullBatch:
+    """The same for a mean loss that is given as a sum of shares, added up in fp32 or better."""
+    loss, total = 0.0, None
+    for share in shares:
+        part = full_batch(model, share, precision, scaled=scaled)
+        loss += part.loss
+        if total is None:
+            total = {
+                name: each.to(torch.promote_types(each.dtype, torch.float32))
+                for name, each in part.gradient.items()
+            }
+        else:
+            for name, each in part.gradient.items():
+                total[name] = total[name] + each
+        del part  # or it would stay through the next pass
+    assert total is not None
+    return FullBatch(loss, total)

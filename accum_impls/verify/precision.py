@@ -1,6 +1,6 @@
 """The precisions a step can run in, and how a gradient is read in each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
@@ -18,7 +18,8 @@ UNIT_ROUNDOFF: dict[Precision, float] = {
     "fp16": 2.0**-11,
 }
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_FIRST_SCALE = 2.0**16  # GradScaler's own
+_FINEST_FIRST = sorted(UNIT_ROUNDOFF, key=lambda name: UNIT_ROUNDOFF[name])
+FIRST_SCALE = 2.0**16  # GradScaler's own
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
@@ -27,25 +28,42 @@ def autocast(precision: Precision, device: torch.device) -> AbstractContextManag
 
 
 def gradient_left_by(
-    step: Callable[[GradScaler | None], object], model: nn.Module, precision: Precision
+    step: Callable[[GradScaler | None], object],
+    model: nn.Module,
+    precision: Precision,
+    *,
+    scaled: bool = True,
 ) -> Gradient:
     """Run `step(scaler)` on cleared gradients and take them, unscaled, off the model.
 
     In fp16 an overflow is ordinary: the scale is halved and the step repeated, as in training.
     """
     device = next(model.parameters()).device
-    scale = _FIRST_SCALE
+    scale = FIRST_SCALE if precision == "fp16" and scaled else None
     while True:
         model.zero_grad()
-        step(GradScaler(device.type, init_scale=scale) if precision == "fp16" else None)
-        gradient = {
-            name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad
-        }
+        step(None if scale is None else GradScaler(device.type, init_scale=scale))
+        gradient = gradient_of(model)
         model.zero_grad()
-        if precision != "fp16":
+        if scale is None:
             return gradient
         if scale <= 1 or all(each.isfinite().all() for each in gradient.values()):
             return {name: each / scale for name, each in gradient.items()}
         scale /= 2
+
+
+def gradient_of(model: nn.Module) -> Gradient:
+    """Whole, dense and real tensors, with zeros for None. Under FSDP2 this is a collective."""
+    gradient = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            each: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            each = each.full_tensor() if hasattr(each, "full_tensor") else each.to_dense()
+            gradient[name] = (torch.view_as_real(each) if each.is_complex() else each).detach()
+    return gradient
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> Precision:
+    """The precision that rounds at least as much as each of these floating-point dtypes."""
+    roundoff = max(torch.finfo(dtype).eps / 2 for dtype in dtypes)
+    return next((name for name in _FINEST_FIRST if UNIT_ROUNDOFF[name] >= roundoff), "bf16")

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -62,6 +63,19 @@ def kill_tree(process: "subprocess.Popen[bytes]") -> None:
                     child.kill()
         process.kill()
     process.wait()
+
+
+def exit_with(pid: int) -> None:
+    """For a rank: a launcher that was killed outright cannot stop it, so it keeps watch."""
+
+    def watch() -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            launcher = psutil.Process(pid)
+            while launcher.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def launch(job: Job, on_progress: Callable[[Progress], None]) -> Breakdown | None:

@@ -9,9 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 import accum_impls
 from accum_bench.measure.collectives import CollectiveCounter
 from accum_impls import Objective, causal_lm, fused, split, split_by_tokens, token_normalized
+from accum_impls.verify.generated.toy import Architecture, ToyLM, make_batch
 from tests.support.judging import error_of
 from tests.support.objectives import PLAIN
-from tests.support.toy import RAGGED, Architecture, ToyLM, make_batch
+from tests.support.toy import RAGGED
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -121,11 +122,15 @@ def test_a_plain_model_shares_its_window_only_when_given_a_group(two_ranks, devi
 
 def on_rank_refused(device, kind):
     model = ToyLM().to(device)
-    if kind == "FSDP":
+    if kind == "HSDP":
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        fully_shard(model, mesh=init_device_mesh(device, (2,)))
+        fully_shard(model, mesh=init_device_mesh(device, (1, 2), mesh_dim_names=("copy", "shard")))
+    elif kind == "FSDP1":
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        model = FullyShardedDataParallel(model, device_id=model.direction.device)
     else:
         model = DistributedDataParallel(model, static_graph=True)
     with pytest.raises((NotImplementedError, ValueError)) as caught:
@@ -133,6 +138,6 @@ def on_rank_refused(device, kind):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("kind", ["FSDP", "static_graph"])
+@pytest.mark.parametrize("kind", ["FSDP1", "HSDP", "static_graph"])
 def test_what_is_not_supported_is_refused_by_name(two_ranks, device, kind):
     assert all(kind in message for message in two_ranks.run(on_rank_refused, device, kind))

@@ -7,9 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from accum_impls import Objective, fused, split, token_normalized
+from accum_impls.verify.generated.toy import Architecture, ToyLM, make_batch
 from tests.support.judging import error_of
 from tests.support.objectives import PLAIN
-from tests.support.toy import RAGGED, Architecture, ToyLM, make_batch
+from tests.support.toy import RAGGED
 
 
 class Checkpointed(nn.Sequential):

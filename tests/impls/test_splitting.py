@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accum_impls import split, split_by_tokens
-from tests.support.toy import make_batch
+from accum_impls.verify.generated.toy import make_batch
 
 Pair = namedtuple("Pair", "x y")
 

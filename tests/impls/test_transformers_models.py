@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from accum_impls import causal_lm, fused, split_by_tokens, token_normalized
+from accum_impls.verify.generated.toy import make_batch
 from tests.impls.test_causal_lm import own_loss, tuned_error_and_warnings
 from tests.support.judging import error_of
 from tests.support.pretrained import tiny_model
-from tests.support.toy import RAGGED, make_batch
+from tests.support.toy import RAGGED
 
 
 def text_batch(**options):

@@ -5,9 +5,11 @@ import torch
 from torch import nn
 
 from accum_impls.verify.float64 import float64_copy, recomputing
+from accum_impls.verify.generated.losses import mean_cross_entropy
+from accum_impls.verify.generated.toy import ToyLM, make_batch
 from accum_impls.verify.oracle import full_batch
 from accum_impls.verify.tolerance import Distance, distance, judge, tolerance_used
-from tests.support.toy import RAGGED, ToyLM, make_batch, mean_cross_entropy
+from tests.support.toy import RAGGED
 
 
 def test_the_oracle_gives_the_textbook_gradient():

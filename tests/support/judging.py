@@ -10,11 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 import accum_impls
 from accum_impls import Objective
 from accum_impls.verify.float64 import float64_copy
+from accum_impls.verify.generated.losses import mean_cross_entropy
+from accum_impls.verify.generated.toy import ToyLM, make_batch
 from accum_impls.verify.oracle import full_batch
 from accum_impls.verify.precision import UNIT_ROUNDOFF, autocast, gradient_left_by
 from accum_impls.verify.tolerance import distance, judge, tolerance_used
 from tests.support.objectives import objective_and_reference
-from tests.support.toy import ToyLM, make_batch, mean_cross_entropy
 
 
 @dataclass

@@ -101,6 +101,55 @@ def run(
     raise typer.Exit(run_suite(suite, overrides, device or ["auto"], out))
 
 
+@app.command(epilog="Example: accum-bench verify --strategy train.py:accumulate --ranks 2")
+def verify(
+    strategy: Annotated[
+        str, _option("NAME", "A built-in strategy, file.py:function or module:function.")
+    ],
+    ranks: Annotated[int, _option("N", "Processes that torchrun starts. Left out: 1.")] = 1,
+    parallel: Annotated[str, _option("NAME", "ddp or fsdp2. Left out: ddp.")] = "ddp",
+    precision: Annotated[
+        Names, _option("NAME", "fp32, bf16, fp16 or fp64; can be repeated. Left out: fp32.")
+    ] = None,
+    device: Annotated[str, _option("NAME", "cpu, cuda or auto. Left out: cpu.")] = "cpu",
+    several_terms: Annotated[
+        bool, typer.Option("--several-terms", help="Also give it objectives with two terms.")
+    ] = False,
+    uneven_ranks: Annotated[
+        bool, typer.Option("--uneven-ranks", help="Also give the ranks different k.")
+    ] = False,
+    examples: Annotated[
+        int | None, _option("N", "Generated cases. Left out: 100, or 40 on several ranks.")
+    ] = None,
+    seed: Annotated[int, _option("N", "Another seed draws other cases. Left out: 0.")] = 0,
+    replay: Annotated[str | None, _option("CASE", "Run only this case, from a failure.")] = None,
+    timeout: Annotated[
+        float, _option("SECONDS", "On several ranks, a longer case is a hang. Left out: 30.")
+    ] = 30,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Also write the answer here.")
+    ] = None,
+) -> None:
+    """Check a strategy against the full batch on generated cases, and say why it fails."""
+    from accum_bench.cli.verify import Request, verify_strategy
+
+    request = Request(
+        strategy=strategy,
+        ranks=ranks,
+        parallel="fsdp2" if parallel == "fsdp" else parallel,
+        precisions=precision or ["fp32"],
+        device=device,
+        several_terms=several_terms,
+        uneven_ranks=uneven_ranks,
+        examples=examples,
+        seed=seed,
+        replay=replay,
+        timeout=timeout,
+        json_file=json_file,
+    )
+    raise typer.Exit(verify_strategy(request))
+
+
 @app.command(epilog="Example: accum-bench report reports/cpu")
 def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder with results.jsonl.")],

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import time
 import traceback
 import warnings
@@ -11,12 +10,12 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from accum_bench.errors import first_line
 from accum_bench.job import ERROR_FILES, JOB_FILE, PROGRESS_FILE, Job, Progress, RankError, Task
+from accum_bench.launch import exit_with
 from accum_bench.schema import Notice, Record, Stage
 from accum_bench.worker import checks, measurements, skew
 from accum_bench.worker.rig import Rig
@@ -35,7 +34,7 @@ _STAGES: dict[Stage, Callable[[Rig, Task], list[Record]]] = {
 
 def main(folder: Path) -> None:
     job = Job.model_validate_json((folder / JOB_FILE).read_bytes())
-    threading.Thread(target=_exit_with, args=(job.sweep_pid,), daemon=True).start()
+    exit_with(job.sweep_pid)
     try:
         _work(job, folder)
     except Exception as error:
@@ -71,17 +70,6 @@ def _work(job: Job, folder: Path) -> None:
                 file.write(Progress(records=records).model_dump_json() + "\n")
         dist.barrier()  # so that a failure always belongs to the first task without a line
     dist.destroy_process_group()
-
-
-def _exit_with(pid: int) -> None:
-    """A sweep that was killed outright cannot stop its ranks, so they watch it."""
-    try:
-        sweep = psutil.Process(pid)
-        while sweep.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(2)
-    except psutil.NoSuchProcess:
-        pass
-    os._exit(1)
 
 
 if __name__ == "__main__":

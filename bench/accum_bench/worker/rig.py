@@ -2,7 +2,7 @@
 
 import gc
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -48,10 +48,7 @@ class Rig:
 
     @cached_property
     def twin(self) -> nn.Module:
-        twin: Any = float64_copy(self.model, recompute=True)
-        if hasattr(twin, "set_experts_implementation"):
-            twin.set_experts_implementation("eager")  # the grouped kernel has no float64
-        return twin
+        return float64_copy(self.model, recompute=True)
 
     @cached_property
     def wrapped_twin(self) -> nn.Module:

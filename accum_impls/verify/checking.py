@@ -1,0 +1,178 @@
+"""`check`: one strategy on the user's own model and batch."""
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from accum_impls.objective import Objective
+from accum_impls.verify.calling import Strategy, require_signature, takes_scaler
+from accum_impls.verify.copying import copy_of
+from accum_impls.verify.errors import StrategyRaisedError, UnusableError, quote
+from accum_impls.verify.examining import examine
+from accum_impls.verify.layout import Layout, lay_out
+from accum_impls.verify.peers import Peers
+from accum_impls.verify.precision import Precision, coarsest
+from accum_impls.verify.randomness import keeping_random_state
+from accum_impls.verify.subject import Reference, Subject
+from accum_impls.verify.trying import Trial, try_out, within_memory
+from accum_impls.verify.verdict import Verdict
+
+
+def check(
+    strategy: Strategy,
+    model: nn.Module,
+    batch: Any,
+    objective: Objective,
+    *,
+    split: Callable[[Any], Iterable[Any]],
+    wrap: Callable[[nn.Module], nn.Module | None] | None = None,
+    reference: Reference | None = None,
+) -> Verdict:
+    """Whether `strategy` on `split(batch)` leaves the gradient of the whole batch, and if not, why.
+
+    `reference(model, batch)` is an independent mean loss of the whole batch; without it the
+    objective's count is trusted. On several ranks, call this on each, with the plain model and a
+    `wrap` such as DistributedDataParallel. Autocast around the call is applied to the check.
+
+    It works on copies. Input that cannot be checked raises a ValueError.
+    """
+    require_signature(strategy)
+    model = _plain(model)
+    if not (
+        callable(getattr(objective, "loss", None)) and callable(getattr(objective, "count", 0))
+    ):
+        raise UnusableError("The objective has to be an Objective(loss, count) of two functions.")
+    device = next(model.parameters()).device
+    autocast = _autocast_around_call(device)
+    with _leaving_as_it_was(model, device):
+        peers = Peers(distributed=wrap is not None)
+        subject = Subject(
+            strategy,
+            _same_on_all_ranks(model, peers),
+            objective,
+            peers,
+            wrap,
+            reference,
+            autocast,
+            autocast_around_window=True,
+            with_scaler=autocast == "fp16" and takes_scaler(strategy),
+        )
+        return _check(subject, lay_out(batch, split, peers, device))
+
+
+def _check(subject: Subject, given: Layout) -> Verdict:
+    try:
+        totals = subject.counts(given.parts)
+    except UnusableError:
+        raise
+    except Exception as error:
+        raise UnusableError(f"The objective's count raised {quote(error)}") from error
+    if subject.reference is not None and len(given.parts) > 1 and len(totals) > 1:
+        raise UnusableError(
+            "The ranks' batches differ in shape, so the reference cannot see them as one. Pass "
+            "the whole batch on every rank, and let split return this rank's micro-batches."
+        )
+    trial = subject.peers.agree(try_out(subject, given))
+    layout = within_memory(subject, given, trial)
+    notes = _not_exercised(subject, given)
+    if trial.is_random:
+        # With the same draws in every call, at least the weighting can be judged.
+        subject = replace(subject, is_random=True, reference=None)
+        layout = Layout(given.micro_batches, given.by_rank)
+    elif len(layout.parts) > len(given.parts):
+        notes.append(f"To save memory, the full batch was computed in {len(layout.parts)} parts.")
+    verdict, obstacle = _examine_twice(subject, layout, trial)
+    notes = notes if verdict.verdict != "fail" else []
+    if obstacle:
+        notes.append(f"It cannot run in float64, and was judged as it is: {obstacle}")
+    return replace(verdict, notes=(*verdict.notes, *notes))
+
+
+def _examine_twice(subject: Subject, layout: Layout, trial: Trial) -> tuple[Verdict, str | None]:
+    """The same window twice in a row. Also returns why float64 could not be used, if so."""
+    if (obstacle := trial.obstacle_to_float64) is None:
+        try:
+            return examine(subject, [layout, layout]), None
+        except StrategyRaisedError as error:
+            if subject.peers.size > 1:  # one rank may have left the others in a collective
+                raise
+            obstacle = str(error)
+    subject = replace(subject, without_float64=trial.own_precision)
+    return examine(subject, [layout, layout]), obstacle
+
+
+def _not_exercised(subject: Subject, layout: Layout) -> list[str]:
+    counts = [subject.counts([piece]) for piece in layout.micro_batches]
+    by_rank = [subject.counts(pieces) for pieces in layout.by_rank]
+    notes = []
+    if not any(value for each in counts for value in each.values()):
+        notes.append("The batch has no targets, so all that was checked is a gradient of zero.")
+    elif len(counts) == 1:
+        notes.append("There was one micro-batch, so nothing was accumulated.")
+    elif all(each == counts[0] for each in counts):
+        notes.append("All micro-batches had the same count, which hides a mean of means.")
+    elif len(by_rank) > 1 and all(each == by_rank[0] for each in by_rank):
+        notes.append("All ranks had the same count, which hides a denominator for each rank.")
+    if subject.reference is None:
+        notes.append("The objective's count was trusted; pass reference= to check it too.")
+    return notes
+
+
+def _plain(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise UnusableError(f"The model is a {type(model).__name__}, and has to be an nn.Module.")
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    sharded = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    if any(isinstance(each, (DistributedDataParallel, *sharded)) for each in model.modules()):
+        raise UnusableError(
+            "The model is wrapped already. Pass the plain one, and the wrapper as wrap=, "
+            "for example wrap=DistributedDataParallel."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UnusableError("The model has lazy parameters. Run it once before the check.")
+    if not any(each.requires_grad for each in model.parameters()):
+        raise UnusableError("The model has no parameter that requires a gradient.")
+    return model._modules.get("_orig_mod") or model
+
+
+def _autocast_around_call(device: torch.device) -> Precision:
+    if torch.is_autocast_enabled(device.type):
+        return coarsest([torch.get_autocast_dtype(device.type)])
+    return "fp32"
+
+
+def _same_on_all_ranks(model: nn.Module, peers: Peers) -> nn.Module:
+    if peers.size > 1:
+        tensors = (*model.parameters(), *model.buffers())
+        fingerprint = math.fsum(
+            each.detach().double().nan_to_num(0, 0, 0).sum() for each in tensors
+        )
+        if len(set(peers.gather(fingerprint))) > 1:
+            model = copy_of(model)
+            peers.share_weights(model)
+    return model
+
+
+@contextmanager
+def _leaving_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
+    # A strategy may close over the user's optimizer, and clear the gradients through it.
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    for parameter, _ in gradients:
+        parameter.grad = None
+    try:
+        with (
+            keeping_random_state(device),
+            torch.inference_mode(False),
+            torch.autocast(device.type, enabled=False),
+        ):
+            yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient

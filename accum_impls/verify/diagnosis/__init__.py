@@ -1,0 +1,147 @@
+"""Names the cause of a wrong gradient from the evidence alone, knowing nothing of the strategy."""
+
+import math
+from dataclasses import replace
+from functools import cache, partial
+
+from accum_impls.verify.diagnosis.additivity import name_gap, refuse_a_mean
+from accum_impls.verify.diagnosis.evidence import (
+    Column,
+    Seen,
+    columns_of,
+    combine,
+    least_squares,
+    multiple,
+    over,
+    right_weights,
+    same,
+    table,
+)
+from accum_impls.verify.diagnosis.weighing import Sample, name_weighting
+from accum_impls.verify.diagnosis.weightings import PER_RANK, tallies_of
+from accum_impls.verify.errors import StrategyRaisedError
+from accum_impls.verify.faults import Finding
+from accum_impls.verify.layout import Layout
+from accum_impls.verify.observing import Session
+from accum_impls.verify.sketch import sketch
+from accum_impls.verify.subject import Subject
+
+# Loose enough for an epsilon in a denominator, and far below any real difference in weights.
+_FITS = 1e-6
+
+
+def diagnose(subject: Subject, windows: list[Seen]) -> Finding:
+    seen = next(each for each in windows if not each.is_right)
+    error = seen.observation.comparison.error
+    tolerance = max(subject.noise, min(_FITS, error / 100))
+    if finding := _stale(windows, tolerance):
+        return finding
+    columns = subject.peers.agree(columns_of(subject.for_logic(), seen.layout))
+    finding = _name(subject, seen, columns, tolerance)
+    if finding.cause == "unexplained" and subject.is_random:
+        explanation = "The loss stays random with dropout off and a fixed seed."
+        return Finding("randomness", explanation)
+    if finding.cause == "unexplained" and subject.without_float64 and error < 0.1:
+        doubt = " Without float64, a ReLU that rounds the other way could do that."
+        return Finding("poor_baseline", finding.explanation + doubt)
+    if seen is not windows[0] and seen.layout is windows[0].layout:
+        later = " The same window was right the first time, so something is carried over."
+        return replace(finding, explanation=finding.explanation + later)
+    return finding
+
+
+def _name(subject: Subject, seen: Seen, columns: list[Column], tolerance: float) -> Finding:
+    sketches = seen.observation.sketches
+    if not all(each.isfinite().all() for each in sketches):
+        refuse_a_mean(subject.for_logic(), seen.layout)
+        return _non_finite(columns)
+    if not all(same(each, sketches[0], tolerance) for each in sketches):
+        return _ranks_differ(seen, columns, tolerance)
+    longer = cache(partial(_longer_window, subject, seen.layout, columns, tolerance))
+    weighting = name_weighting(Sample(columns, sketches[0], tolerance), longer)
+    right = right_weights(columns)
+    if same(combine(columns, right), seen.right, subject.noise):
+        return weighting or Finding("unexplained", "The whole is right, but a small part is not.")
+    if weighting and subject.is_random:
+        return weighting
+    spread = sum(w * c.gradient.norm().item() for c, w in zip(columns, right, strict=True))
+    if seen.right.norm() < 1e-6 * spread and not weighting:
+        explanation = "The micro-batches' gradients cancel, and what is left of them is rounding."
+        return Finding("poor_baseline", explanation, fix="Choose other weights or another batch.")
+    gap = name_gap(subject.for_logic(), seen, columns)
+    if subject.without_float64 and gap.cause == "batch_coupled":
+        loss = sum(w * c.loss for c, w in zip(columns, right, strict=True))
+        if gap.layer is None and math.isclose(loss, seen.loss, rel_tol=subject.noise):
+            return weighting or Finding("unexplained", "The loss adds up, but not its gradient.")
+    if weighting is None:
+        return replace(gap, weights=gap.weights or table(columns, right))
+    if gap.cause == "poor_baseline":
+        return gap if seen.observation.comparison.error < 1e-4 else weighting
+    also = f" The weights are wrong too ({weighting.cause}): {weighting.explanation}"
+    return replace(gap, explanation=gap.explanation + also, weights=weighting.weights)
+
+
+def _stale(windows: list[Seen], tolerance: float) -> Finding | None:
+    if len(windows) < 2 or windows[1].is_right:
+        return None
+    first, second = (each.observation.sketches[0] for each in windows[:2])
+    if same(second, first, tolerance):
+        return None  # the same window gave the same gradient, so nothing was carried over
+    for earlier in (first, windows[0].right):
+        factor = multiple(second - windows[1].right, earlier, tolerance)
+        if factor is not None and factor > 0:
+            explanation = (
+                f"The gradient is the right one plus {factor:.3g} × the previous window's."
+            )
+            return Finding("stale_gradients", explanation)
+    return None
+
+
+def _non_finite(columns: list[Column]) -> Finding:
+    broken = [column for column in columns if not column.gradient.isfinite().all()]
+    empty = [column for column in broken or columns if column.count == 0]
+    if not (suspects := empty or broken):
+        return Finding("non_finite", "The gradient is not finite, though no micro-batch is empty.")
+    on_rank = f" of rank {suspects[0].rank}" if any(column.rank for column in columns) else ""
+    which = f"micro-batch {suspects[0].position + 1}{on_rank}"
+    if not broken:
+        return Finding("non_finite", f"The gradient is not finite, and {which} has no targets.")
+    return Finding(
+        "non_finite",
+        f"The objective's own gradient is not finite on {which}"
+        f"{', which has no targets' if empty else ''}.",
+        fix="Let the loss be a plain sum, with no division by a count or a mask's sum.",
+    )
+
+
+def _ranks_differ(seen: Seen, columns: list[Column], tolerance: float) -> Finding:
+    sketches, right = seen.observation.sketches, right_weights(columns)
+    factors = [multiple(each, combine(columns, right), tolerance) or 0 for each in sketches]
+    counts = {c.rank: t.rank_count for c, t in zip(columns, tallies_of(columns), strict=True)}
+    products = [factor * counts[rank] for rank, factor in enumerate(factors)]
+    if all(products) and math.isclose(min(products), max(products), rel_tol=tolerance):
+        explanation = f"{PER_RANK.explanation} It did so after the sync, so the ranks also differ."
+        return Finding(PER_RANK.cause, explanation, table(columns, [factors[0] * w for w in right]))
+    apart = max(
+        over((each - sketches[0]).norm().item(), seen.right.norm().item()) for each in sketches
+    )
+    got = least_squares([column.gradient for column in columns], sketches[0])
+    explanation = f"The ranks end with different gradients, about {apart:.0%} apart."
+    return Finding(
+        "not_synced", explanation + " The table is rank 0's." * bool(got), table(columns, got)
+    )
+
+
+def _longer_window(
+    subject: Subject, layout: Layout, columns: list[Column], tolerance: float
+) -> Sample | None:
+    """Runs the strategy again, with each rank's first micro-batch once more at the end."""
+    by_rank = [[*pieces, pieces[0]] for pieces in layout.by_rank]
+    again = [replace(c, position=len(layout.by_rank[c.rank])) for c in columns if c.position == 0]
+    session = Session(subject.for_logic())
+    try:
+        gradient = session.accumulate(Layout([], by_rank))
+    except StrategyRaisedError:
+        return None
+    observed = subject.peers.agree(sketch(gradient) / session.loss_scale)
+    return Sample([*columns, *again], observed, tolerance)

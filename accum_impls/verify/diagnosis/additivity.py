@@ -1,0 +1,144 @@
+"""Why the micro-batches, even with the right weights, do not add up to the full batch."""
+
+import math
+
+import torch
+
+from accum_impls.batches import take_rows
+from accum_impls.verify.diagnosis.coupling import coupling_layer
+from accum_impls.verify.diagnosis.evidence import (
+    Column,
+    Seen,
+    combine,
+    least_squares,
+    over,
+    right_weights,
+    same,
+    table,
+    totals_of,
+)
+from accum_impls.verify.errors import UnusableError
+from accum_impls.verify.faults import Finding
+from accum_impls.verify.layout import Layout, rows_in
+from accum_impls.verify.sketch import sketch
+from accum_impls.verify.subject import Twin
+from accum_impls.verify.tolerance import WRONG_IN_FLOAT64
+from accum_impls.verify.verdict import percent
+
+_CONCENTRATED = 10  # one parameter's relative error ÷ the whole model's
+
+
+def refuse_a_mean(twin: Twin, layout: Layout, *, has_failed: bool = True) -> None:
+    """With every row twice, a sum doubles and a mean stays as it is."""
+    subject = twin.subject
+    pieces = [each for each in layout.micro_batches if any(subject.counts([each]).values())]
+    if not pieces or not (rows := rows_in(pieces[0])):
+        return
+    batches = pieces[0], take_rows(pieces[0], [*range(rows)] * 2)
+    try:
+        counts, doubled = (subject.counts([batch]) for batch in batches)
+        with twin.running(), torch.no_grad():
+            once, twice = (twin.sums(batch) for batch in batches)
+    except Exception:  # doubled rows may not make a batch
+        return
+    for term, total in once.items():
+        # A term may be the same for any rows and be counted once, as weight decay is.
+        follows_rows = (has_failed and len(once) == 1) or doubled.get(term) != counts.get(term)
+        stays = math.isclose(total.item(), twice.get(term, 0), rel_tol=0.01)
+        # A sum that cancels, as of whitened advantages, leaves rounding that may repeat.
+        if follows_rows and stays and total.abs() > 10 * subject.noise:
+            which = "loss" if len(once) == 1 else f"term {term!r}"
+            raise UnusableError(
+                f"The objective's {which} is a mean where a sum is due: it stays the same when "
+                'every row is doubled. Use reduction="sum", or multiply the mean by its count.'
+            )
+
+
+def name_gap(twin: Twin, seen: Seen, columns: list[Column]) -> Finding:
+    subject, layout = twin.subject, seen.layout
+    summed = combine(columns, right_weights(columns))
+    gap = over((summed - seen.right).norm().item(), seen.right.norm().item()) or math.inf
+    if gap <= WRONG_IN_FLOAT64:
+        return Finding(
+            "poor_baseline",
+            f"The micro-batches add up to the full batch only to {gap:.0e}: a step in the model "
+            "does not run in float64, or rows interact very slightly.",
+        )
+    refuse_a_mean(twin, layout)
+    if finding := _by_counts(twin, layout, columns):
+        return finding
+    tolerance = max(subject.noise, min(1e-5, gap / 100))
+    if subject.reference is not None:
+        if finding := _by_scale_of_terms(seen, columns, tolerance):
+            return finding
+        if same(summed, sketch(twin.summed_over(layout.parts).gradient), tolerance):
+            loss = sum(w * c.loss for c, w in zip(columns, right_weights(columns), strict=True))
+            return Finding(
+                "unexplained",
+                "The objective and the reference are different losses, even on the whole batch: "
+                f"{loss:.6g} against {seen.loss:.6g}.",
+                fix="Make the two compute the same thing.",
+            )
+    return _coupled(twin, seen, gap)
+
+
+def _coupled(twin: Twin, seen: Seen, gap: float) -> Finding:
+    comparison = seen.observation.comparison
+    worst, error = next(iter(comparison.worst(10 * twin.subject.noise).items()), ("", 0))
+    where = "No layer's output shows it, so look at the loss."
+    if (layer := coupling_layer(twin, seen.layout.parts[0])) is not None:
+        where = f"They first meet in {_describe(twin, layer)}."
+    elif error > _CONCENTRATED * comparison.error:
+        layer = worst.rpartition(".")[0]
+        where = f"It is worst in {_describe(twin, layer)}, as with a router's balance loss."
+    explanation = f"Rows interact, so that even the right weights are off by about {percent(gap)}."
+    return Finding("batch_coupled", f"{explanation} {where}", layer=layer)
+
+
+def _describe(twin: Twin, layer: str) -> str:
+    kind = type(twin.model.get_submodule(layer)).__name__
+    return f"the layer {layer!r} ({kind})" if layer else f"the model's own forward ({kind})"
+
+
+def _by_counts(twin: Twin, layout: Layout, columns: list[Column]) -> Finding | None:
+    in_pieces, whole = totals_of(columns), twin.subject.counts(layout.parts)
+    rows, piece_rows = (
+        sum(rows_in(each) or 0 for each in batches)
+        for batches in (layout.parts, layout.micro_batches)
+    )
+    for term, due in whole.items():
+        got = in_pieces.get(term, 0.0)
+        if math.isclose(got, due, rel_tol=1e-6):
+            continue
+        counted = f"The micro-batches' counts add up to {got:.6g}, and the batch's is {due:.6g}"
+        if piece_rows == rows:
+            return Finding("miscounted_denominator", f"{counted}, though the rows are as many.")
+        cause, verb = ("gradients_lost", "drops") if piece_rows < rows else ("unexplained", "adds")
+        return Finding(
+            cause,
+            f"{counted}: the split {verb} rows, leaving {piece_rows} for {rows}.",
+            fix="Put every row in exactly one micro-batch, the remainder too.",
+        )
+    return None
+
+
+def _by_scale_of_terms(seen: Seen, columns: list[Column], tolerance: float) -> Finding | None:
+    """Whether the reference is the same sums over other denominators."""
+    totals = totals_of(columns)
+    sums = [combine(columns, [float(c.term == term) for c in columns]) for term in totals]
+    fitted = least_squares(sums, seen.right)
+    if fitted is None:
+        return None
+    due = [dict(zip(totals, fitted, strict=True))[column.term] for column in columns]
+    if not same(combine(columns, due), seen.right, tolerance):
+        return None
+    differences = [
+        f"{f'For {term!r} the' if len(totals) > 1 else 'The'} objective counts {total:.6g}, and "
+        f"the reference divides by {1 / weight:.6g}."
+        for (term, total), weight in zip(totals.items(), fitted, strict=True)
+        if weight and not math.isclose(total * weight, 1, rel_tol=10 * tolerance)
+    ]
+    if all(math.isclose(weight, 1, rel_tol=10 * tolerance) for weight in fitted):
+        raise UnusableError("The reference is a sum where the whole batch's mean is due.")
+    weights = table(columns, right_weights(columns), due)
+    return Finding("miscounted_denominator", " ".join(differences), weights)

@@ -1,0 +1,32 @@
+"""What can keep a check from reaching a verdict, and how another's exception is quoted."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+_NOT_THE_USERS = (
+    str(Path(__file__).parents[1]),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    "<",
+)
+
+
+class UnusableError(ValueError):
+    """The strategy, model, batch or objective cannot be checked. The message says why."""
+
+
+class StrategyRaisedError(UnusableError):
+    """The strategy, or something it called, raised an exception."""
+
+
+class RanksStuckError(Exception):
+    """A collective timed out or lost its peer. The ranks' process group is of no more use."""
+
+
+def quote(error: BaseException) -> str:
+    """One line: the exception, and the last place in the user's own code that it passed."""
+    lines = str(error).strip().splitlines()
+    text = f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    return f"{text} ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else text

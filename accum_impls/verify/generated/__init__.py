@@ -1,0 +1,1 @@
+"""The small models and batches that `check_strategy` and `accum-bench verify` make up."""

@@ -1,0 +1,112 @@
+"""A generated case as plain data, and as the one line of text that replays it."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, get_args
+
+from accum_impls.verify.errors import UnusableError
+from accum_impls.verify.generated.losses import SINGLE_TERM_FORMS, TWO_TERMS
+from accum_impls.verify.generated.toy import BLOCKS, LONGEST_ROW, Architecture
+from accum_impls.verify.precision import Precision
+
+MicroBatch = tuple[str, ...]  # rows, as make_batch reads them
+Window = tuple[tuple[MicroBatch, ...], ...]  # each rank's micro-batches
+
+
+@dataclass(frozen=True)
+class Case:
+    windows: tuple[Window, ...]
+    model: Architecture = field(default_factory=Architecture)
+    loss: str = "ignore_index"
+    loss_factor: int = 1  # large gradients bring out clipping
+    left_padded: bool = False
+    precision: Precision = "fp32"
+    seed: int = 0
+
+    @property
+    def ranks(self) -> int:
+        return len(self.windows[0])
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        rows = [row for window in self.windows for row in rows_of(window)]
+        return len(rows), sum(map(len, rows)), len(self.code)
+
+    @property
+    def code(self) -> str:
+        """JSON with only what differs from the defaults."""
+        changed = _changed(self, Case(())) | {"windows": list(map(write_window, self.windows))}
+        if "model" in changed:
+            changed["model"] = _changed(self.model, Architecture())
+        return json.dumps(changed)
+
+    def describe(self) -> list[str]:
+        lines = []
+        for number, window in enumerate(self.windows, start=1):
+            for rank, pieces in enumerate(window):
+                place = [f"window {number}"] * (len(self.windows) > 1)
+                place += [f"rank {rank}"] * (self.ranks > 1)
+                targets = " | ".join(" ".join(str(row[1:].count("t")) for row in p) for p in pieces)
+                lines.append(f"{', '.join(place)}: {targets}" if place else targets)
+        return lines
+
+
+def rows_of(window: Window) -> list[str]:
+    return [row for rank in window for piece in rank for row in piece]
+
+
+def with_rows_joined(case: Case) -> Case:
+    """One row in each micro-batch, with as many targets as its rows had."""
+
+    def join(piece: MicroBatch) -> MicroBatch:
+        return (piece[0] + "".join(row[1:] for row in piece[1:]),)
+
+    windows = tuple(tuple(tuple(map(join, rank)) for rank in window) for window in case.windows)
+    return replace(case, windows=windows)
+
+
+def write_window(window: Window) -> str:
+    return " / ".join(" | ".join(" ".join(piece) for piece in rank) for rank in window)
+
+
+def read_window(text: str) -> Window:
+    return tuple(
+        tuple(tuple(piece.split()) for piece in rank.split("|")) for rank in text.split("/")
+    )
+
+
+def read_case(code: str) -> Case:
+    try:
+        given = json.loads(code)
+        model = Architecture(**given.pop("model", {}))
+        windows = tuple(map(read_window, given.pop("windows")))
+        case = Case(windows, replace(model, blocks=tuple(model.blocks)), **given)
+        is_valid = _is_valid(case)
+    except (ValueError, TypeError, KeyError, AttributeError, IndexError):
+        is_valid = False
+    if not is_valid:
+        raise UnusableError("That is not a case to replay. Copy it whole from a failure's message.")
+    return case
+
+
+def _is_valid(case: Case) -> bool:
+    pieces = [piece for window in case.windows for rank in window for piece in rank]
+    row = re.compile(rf"[t.]{{1,{LONGEST_ROW}}}")
+    numbers = case.model.vocabulary, case.model.width, case.loss_factor, case.seed + 1
+    return (
+        all(len(window) == case.ranks for window in case.windows)
+        and case.ranks > 0
+        and all(piece and all(map(row.fullmatch, piece)) for piece in pieces)
+        and case.loss in (*SINGLE_TERM_FORMS, TWO_TERMS)
+        and case.precision in get_args(Precision)
+        and set(case.model.blocks) <= BLOCKS.keys()
+        and case.model.frozen in (None, "embedding", "lm_head", "blocks")
+        and case.model.padding_idx in (None, 0)
+        and all(isinstance(number, int) and number > 0 for number in numbers)
+    )
+
+
+def _changed(value: Any, default: Any) -> dict[str, Any]:
+    usual = asdict(default)
+    return {name: each for name, each in asdict(value).items() if each != usual[name]}

@@ -1,0 +1,107 @@
+"""Builds a case's model and batches and examines a strategy on them, on one rank or on each."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from accum_impls.objective import Objective
+from accum_impls.verify.calling import Strategy, takes_scaler
+from accum_impls.verify.errors import StrategyRaisedError
+from accum_impls.verify.examining import examine
+from accum_impls.verify.generated.case import Case, Window, rows_of
+from accum_impls.verify.generated.losses import objective_and_reference
+from accum_impls.verify.generated.toy import ToyLM, make_batch
+from accum_impls.verify.layout import Layout
+from accum_impls.verify.peers import Peers
+from accum_impls.verify.randomness import keeping_random_state, reseed
+from accum_impls.verify.subject import Subject
+from accum_impls.verify.verdict import Verdict
+
+Runner = Callable[[Case, bool], Verdict]  # the case, and whether to diagnose
+
+
+def run_case(
+    strategy: Strategy,
+    case: Case,
+    with_diagnosis: bool = True,
+    *,
+    device: str = "cpu",
+    parallel: str = "ddp",
+) -> Verdict:
+    """A strategy that raises gets a fail without a cause."""
+    subject, layouts = build(strategy, case, device, parallel)
+    try:
+        with keeping_random_state(subject.device):
+            return examine(subject, layouts, with_diagnosis=with_diagnosis)
+    except StrategyRaisedError as error:
+        return Verdict("fail", explanation=f"{error}.")
+
+
+def build(
+    strategy: Strategy, case: Case, device: str = "cpu", parallel: str = "ddp"
+) -> tuple[Subject, list[Layout]]:
+    cpu = torch.device("cpu")
+    with keeping_random_state(cpu):
+        reseed(case.seed, cpu)
+        dtype = torch.float64 if case.precision == "fp64" else torch.float32
+        model = ToyLM(case.model).to(device, dtype)
+    place = model.direction.device
+    objective, reference = objective_and_reference(case.loss, case.model.vocabulary, place)
+    wrap: Callable[[nn.Module], Any] | None = None
+    if case.ranks > 1 and parallel == "ddp":
+        wrap = partial(DistributedDataParallel, find_unused_parameters=case.model.unused_layer)
+    elif case.ranks > 1:
+        wrap = _shard
+    subject = Subject(
+        strategy,
+        model,
+        Objective(partial(_times, case.loss_factor, objective.loss), objective.count),
+        Peers(distributed=case.ranks > 1),
+        wrap,
+        partial(_times, case.loss_factor, reference),
+        autocast="fp32" if case.precision == "fp64" else case.precision,
+        with_scaler=case.precision == "fp16" and takes_scaler(strategy),
+    )
+    seeds = enumerate(case.windows, start=case.seed)
+    return subject, [_lay_out(case, window, seed, model.direction) for seed, window in seeds]
+
+
+def _lay_out(case: Case, window: Window, seed: int, like: torch.Tensor) -> Layout:
+    rows, vocabulary = rows_of(window), case.model.vocabulary
+    if case.left_padded:  # or padding would predict a first token, and make it a target
+        width = max(map(len, rows))
+        rows = [row if len(row) == width else "." + row[1:] for row in rows]
+    batch = make_batch(
+        rows, vocabulary, left_padded=case.left_padded, seed=seed, device=like.device
+    )
+    batch["noise"] = batch["noise"].to(like)
+    sizes = [len(piece) for rank in window for piece in rank]
+    fields = zip(*(value.split(sizes) for value in batch.values()), strict=True)
+    pieces = (dict(zip(batch, values, strict=True)) for values in fields)
+    return Layout([batch], [[next(pieces) for _ in rank] for rank in window])
+
+
+def _times(factor: int, loss: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
+    value = loss(model, batch)
+    if isinstance(value, Mapping):
+        return {name: factor * each for name, each in value.items()}
+    return factor * value
+
+
+def _shard(model: Any) -> Any:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = _mesh(model.direction.device.type)
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+@cache
+def _mesh(device_type: str) -> Any:
+    return dist.device_mesh.init_device_mesh(device_type, (dist.get_world_size(),))

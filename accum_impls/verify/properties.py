@@ -1,0 +1,53 @@
+"""`check_strategy`: one strategy on generated models and batches. Needs hypothesis."""
+
+from functools import partial
+from typing import get_args
+
+import torch
+
+from accum_impls.verify.calling import Strategy, name_of, require_signature
+from accum_impls.verify.errors import UnusableError
+from accum_impls.verify.generated import searching
+from accum_impls.verify.generated.case import read_case
+from accum_impls.verify.generated.drawing import Scope
+from accum_impls.verify.generated.running import run_case
+from accum_impls.verify.precision import Precision
+
+__all__ = ["check_strategy"]
+
+
+def check_strategy(
+    strategy: Strategy,
+    *,
+    device: str | torch.device = "cpu",
+    precision: Precision = "fp32",
+    several_terms: bool = False,
+    examples: int = 100,
+    seed: int = 0,
+    replay: str | None = None,
+) -> None:
+    """Raises an AssertionError with the cause and the fix unless `strategy` equals the full batch.
+
+    A strategy that cannot be run at all raises a ValueError. `replay` takes the case from a
+    failure's message, and runs only that.
+    """
+    __tracebackhide__ = True
+    require_signature(strategy)
+    if precision not in get_args(Precision):
+        raise UnusableError(f"precision is one of {get_args(Precision)}, not {precision!r}.")
+    if examples < 1:
+        raise UnusableError(f"examples has to be at least 1, not {examples}.")
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise UnusableError(f"device={str(device)!r} needs a GPU, and torch finds none.")
+    run = partial(run_case, strategy, device=str(device))
+    if replay is None:
+        scope = Scope((precision,), several_terms=several_terms)
+        outcome = searching.search(run, scope, examples, seed)
+    elif (case := read_case(replay)).ranks > 1:
+        raise UnusableError("That case has several ranks. Replay it with accum-bench verify.")
+    else:
+        outcome = searching.replay(run, case)
+    if not outcome.verdict:
+        place = "" if device == "cpu" else f", device={str(device)!r}"
+        call = f"check_strategy({name_of(strategy)}{place}, replay="
+        raise AssertionError(outcome.account(lambda code: f"{call}{code!r})"))

@@ -1,0 +1,169 @@
+"""What is under examination, and the conditions under which its model is run."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accum_impls.objective import Objective
+from accum_impls.verify.calling import Strategy, counts_in, sums_in
+from accum_impls.verify.copying import copy_of, copy_of_batch
+from accum_impls.verify.errors import UnusableError
+from accum_impls.verify.float64 import Widening, double
+from accum_impls.verify.intercepting import Intercepting
+from accum_impls.verify.layout import Layout
+from accum_impls.verify.oracle import FullBatch, Loss, in_parts
+from accum_impls.verify.peers import Peers
+from accum_impls.verify.precision import UNIT_ROUNDOFF, Precision, coarsest
+from accum_impls.verify.randomness import reseed, switch_off_dropout, without_dropout
+
+Reference = Callable[[Any, Any], Tensor]
+
+_WORTH_COLLECTING = 10**6  # parameters
+
+
+@dataclass(frozen=True)
+class Subject:
+    strategy: Strategy
+    model: nn.Module
+    objective: Objective
+    peers: Peers
+    wrap: Callable[[nn.Module], nn.Module | None] | None = None
+    reference: Reference | None = None
+    autocast: Precision = "fp32"  # "bf16" or "fp16" if it is on
+    autocast_around_window: bool = False  # and not around each forward pass
+    with_scaler: bool = False
+    # What `check` finds out by trying the model.
+    is_random: bool = False
+    without_float64: Precision | None = None  # the precision that has to serve instead
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def weight_precision(self) -> Precision:
+        return coarsest(each.dtype for each in self.model.parameters() if each.requires_grad)
+
+    @property
+    def noise(self) -> float:
+        """The relative difference that rounding alone can make when logic is judged."""
+        if self.without_float64 is None:
+            return 1e-10
+        return max(1e-4, 16 * UNIT_ROUNDOFF[self.without_float64])
+
+    @property
+    def negligible(self) -> float:
+        """An epsilon in a denominator is no fault, as long as fp32 could hardly show it."""
+        return self.noise if self.weight_precision == "fp64" else max(self.noise, 1e-6)
+
+    def counts(self, batches: list[Any]) -> dict[str, float]:
+        total: Counter[str] = Counter()
+        for batch in batches:
+            total.update(counts_in(self.objective.count(copy_of_batch(batch, float64=True))))
+        return dict(total)
+
+    def for_logic(self) -> "Twin":
+        return Twin(self, None if self.without_float64 else Widening())
+
+    def as_it_is(self) -> "Twin":
+        return Twin(self, None)
+
+
+@dataclass
+class Twin:
+    """A copy of the model without dropout: in float64 if given a widening, or else as it is."""
+
+    subject: Subject
+    widening: Widening | None
+    dtypes: set[torch.dtype] = field(default_factory=set)  # those it has computed in so far
+
+    def __post_init__(self) -> None:
+        original = self.subject.model
+        if sum(each.numel() for each in original.parameters()) > _WORTH_COLLECTING:
+            gc.collect()  # an earlier copy may be kept by a cycle, as under DDP
+        self.model = switch_off_dropout((double if self.widening else copy_of)(original))
+        self.autocast: Precision = "fp32" if self.widening else self.subject.autocast
+        buffers = self.model.buffers() if self.subject.is_random else ()
+        self._first_buffers = [(buffer, buffer.clone()) for buffer in buffers]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.callback(torch.clear_autocast_cache)
+            mode = stack.enter_context(
+                self.widening.active(without_dropout)
+                if self.widening
+                else Intercepting(without_dropout)
+            )
+            yield
+            self.dtypes |= mode.dtypes
+
+    def own(self, batch: Any) -> Any:
+        return copy_of_batch(batch, float64=self.widening is not None)
+
+    def call(self, loss: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
+        """One of the user's losses. A random one starts from the same state in every call."""
+        if self.subject.is_random:
+            reseed(0, self.subject.device)
+            for buffer, first in self._first_buffers:
+                buffer.data.copy_(first)
+        if self.widening is None:
+            return loss(model, batch)
+        with self.widening.in_the_model():
+            return loss(model, batch)
+
+    def sums(self, batch: Any) -> dict[str, Tensor]:
+        return sums_in(self.call(self.subject.objective.loss, self.model, self.own(batch)))
+
+    def weighted(self, batch: Any, weights: dict[str, float]) -> Loss:
+        """The sum over terms of weight × summed loss. Those with a weight of 0 are left out."""
+
+        def loss(_: nn.Module) -> Tensor:
+            sums = self.sums(batch)
+            if not sums.keys() <= weights.keys():
+                raise UnusableError(
+                    f"The loss has the terms {sorted(sums)}, and the count {sorted(weights)}. "
+                    "Return one value from both, or a count for each term."
+                )
+            used = [total.double() * weights[name] for name, total in sums.items() if weights[name]]
+            return sum(used[1:], used[0]) if used else torch.zeros(())
+
+        return loss
+
+    def gradient(self, shares: list[Loss]) -> FullBatch:
+        with self.running():
+            return in_parts(self.model, shares, self.autocast, scaled=self.subject.with_scaler)
+
+    def summed_over(self, batches: list[Any]) -> FullBatch:
+        """The objective's right answer for these batches together."""
+        totals = self.subject.counts(batches)
+        weights = {name: 1 / total if total else 0.0 for name, total in totals.items()}
+        return self.gradient([self.weighted(batch, weights) for batch in batches])
+
+    def full_batch(self, layout: Layout) -> FullBatch:
+        if self.subject.reference is None:
+            return self.summed_over(layout.parts)
+        if len(layout.parts) == 1:
+            return self.gradient([partial(self._referenced, layout.parts[0], 1.0)])
+        counts = [sum(self.subject.counts([part]).values()) for part in layout.parts]
+        shares = zip(layout.parts, counts, strict=True)
+        return self.gradient(
+            [partial(self._referenced, part, n / sum(counts)) for part, n in shares if n]
+            or [lambda _: torch.zeros(())]
+        )
+
+    def _referenced(self, batch: Any, share: float, model: nn.Module) -> Tensor:
+        assert self.subject.reference is not None
+        terms = sums_in(self.call(self.subject.reference, model, self.own(batch)))
+        return share * torch.stack([each.double() for each in terms.values()]).sum()

@@ -1,0 +1,1 @@
+"""Measures the verifier itself: its false alarms, what it catches, and what it names."""

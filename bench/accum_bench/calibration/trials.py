@@ -1,0 +1,66 @@
+"""One specimen on one case, judged by the verifier and by the two checks that people use now."""
+
+import torch
+
+from accum_bench.calibration.catalogue import BY_NAME
+from accum_bench.calibration.records import Trial
+from accum_impls.verify.examining import examine
+from accum_impls.verify.generated.case import Case
+from accum_impls.verify.generated.running import build
+from accum_impls.verify.layout import Layout
+from accum_impls.verify.observing import Session
+from accum_impls.verify.precision import Gradient
+from accum_impls.verify.subject import Subject
+
+
+def run_trial(name: str, case: Case, parallel: str = "ddp") -> Trial:
+    torch.set_num_threads(1)
+    specimen = BY_NAME[name]
+    subject, layouts = build(specimen.strategy, case, "cpu", parallel)
+    subject = specimen.alter(subject) if specimen.alter else subject
+    verdict = examine(subject, layouts)
+    flags = [
+        flag for rank in subject.peers.gather(_usual_checks(subject, layouts)) for flag in rank
+    ]
+    return Trial(
+        specimen=name,
+        true_cause=specimen.cause or "",
+        ranks=case.ranks,
+        parallel=parallel if case.ranks > 1 else "",
+        precision=case.precision,
+        k=max(len(rank) for window in case.windows for rank in window),
+        verdict=verdict.verdict,
+        cause=verdict.cause or "",
+        assert_close_flags=any(close for close, _ in flags),
+        norm_flags=any(norm for _, norm in flags),
+        replay="" if verdict.cause == specimen.cause else case.code,
+    )
+
+
+def _usual_checks(subject: Subject, layouts: list[Layout]) -> list[tuple[bool, bool]]:
+    """Both compare with the full batch in the same precision, and see every window and rank."""
+    twin = subject.as_it_is()
+    full_batches = [twin.full_batch(layout).gradient for layout in layouts]
+    session, flags = Session(twin), []
+    for layout, full in zip(layouts, full_batches, strict=True):
+        while True:
+            got = {n: g / session.loss_scale for n, g in session.accumulate(layout).items()}
+            if all(subject.peers.gather(bool(_norm(got).isfinite()))) or session.loss_scale <= 1:
+                break
+            session.loss_scale /= 2
+        flags.append(
+            (_is_not_close(got, full), not abs(_norm(got) - _norm(full)) <= 0.1 * _norm(full))
+        )
+    return flags
+
+
+def _is_not_close(got: Gradient, full: Gradient) -> bool:
+    try:
+        torch.testing.assert_close(got, full)
+    except AssertionError:
+        return True
+    return False
+
+
+def _norm(gradient: Gradient) -> torch.Tensor:
+    return torch.nn.utils.get_total_norm(gradient.values())
