@@ -18,7 +18,7 @@ from accum_impls.verify.errors import StrategyRaisedError, UnusableError, quote
 from accum_impls.verify.examining import examine
 from accum_impls.verify.layout import Layout, lay_out
 from accum_impls.verify.peers import Peers
-from accum_impls.verify.precision import Precision, coarsest
+from accum_impls.verify.precision import Precision, callers_autocast_off, coarsest
 from accum_impls.verify.randomness import keeping_random_state
 from accum_impls.verify.subject import Reference, Subject
 from accum_impls.verify.trying import Trial, try_out, within_memory
@@ -170,7 +170,7 @@ def _leaving_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]
         with (
             keeping_random_state(device),
             torch.inference_mode(False),
-            torch.autocast(device.type, enabled=False),
+            callers_autocast_off(device),
         ):
             yield
     finally:

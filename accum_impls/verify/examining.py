@@ -15,7 +15,7 @@ from accum_impls.verify.float64 import Widening
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.observing import Observation, Session
 from accum_impls.verify.oracle import FullBatch
-from accum_impls.verify.precision import coarsest
+from accum_impls.verify.precision import callers_autocast_off, coarsest
 from accum_impls.verify.sketch import sketch
 from accum_impls.verify.subject import Subject, Twin
 from accum_impls.verify.tolerance import USABLE_BASELINE, Distance, accumulator_used, tolerance_used
@@ -34,7 +34,7 @@ _LOST_TO_THE_CACHE = Finding(
 def examine(subject: Subject, layouts: list[Layout], *, with_diagnosis: bool = True) -> Verdict:
     """Without diagnosis, a wrong gradient is only told apart from one that is not finite."""
     try:
-        with torch.autocast(subject.device.type, enabled=False):
+        with callers_autocast_off(subject.device):
             return subject.peers.agree(_examine(subject, layouts, with_diagnosis))
     except RanksStuckError as error:
         return verdict_of(Finding("hang", str(error)))

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
@@ -77,6 +78,8 @@ class Session:
         return dict(zip(self._shapes, gradient_of(twin.model).values(), strict=True))
 
     def _loss(self, model: nn.Module, batch: Any) -> Any:
+        if not self._subject.autocast_around_window:
+            torch.clear_autocast_cache()  # as leaving autocast does, unless the caller holds one
         with self._autocast(not self._subject.autocast_around_window):
             return self.twin.call(self._subject.objective.loss, model, batch)
 

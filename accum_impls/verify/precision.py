@@ -1,7 +1,7 @@
 """The precisions a step can run in, and how a gradient is read in each."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -25,6 +25,17 @@ FIRST_SCALE = 2.0**16  # GradScaler's own
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
     dtype = _AUTOCAST_DTYPES.get(precision)
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
+@contextmanager
+def callers_autocast_off(device: torch.device) -> Iterator[None]:
+    """Not autocast(enabled=False): inside that, an inner autocast no longer clears its cache."""
+    was_on = torch.is_autocast_enabled(device.type)
+    torch.set_autocast_enabled(device.type, False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device.type, was_on)
 
 
 def gradient_left_by(

@@ -54,6 +54,7 @@ def try_out(subject: Subject, layout: Layout) -> Trial:
         kept = _forward_and_backward(twin, piece)
         if (left := coarsest([torch.float64, *twin.dtypes])) in ("bf16", "fp16"):
             obstacle = f"a part of it stays in {left}"
+        is_random = is_random or _is_random(twin, piece)  # a slow drift shows only here
     except Exception as error:
         obstacle = quote(error)
     if obstacle is None and not is_random:
@@ -135,8 +136,8 @@ def _is_random(twin: Twin, batch: Any) -> bool:
             values.append([each.item() for each in twin.sums(batch).values()])
     if repr(values[0]) == repr(values[1]):
         return False
-    # Some GPU kernels add up in a different order each time.
-    noise = 0 if subject.device.type == "cpu" else 1e-6
+    # Some kernels add up in a different order each time.
+    noise = 1e-13 if twin.widening else 1e-6
     return not all(math.isclose(a, b, rel_tol=noise) for a, b in zip(*values, strict=True))
 
 

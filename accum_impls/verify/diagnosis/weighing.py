@@ -85,7 +85,7 @@ def _by_formula(sample: Sample, longer: Longer) -> _Named | None:
     right = right_weights(sample.columns)
     if factor := sample.factor_on(right):
         return _name_factor(sample, factor, longer), [factor * weight for weight in right]
-    for weighting in (weightings.PER_RANK, *weightings.MEANS):
+    for weighting in (weightings.PER_RANK, *weightings.MEANS, *weightings.MISCOUNTED_MEANS):
         weights = sample.weights_under(weighting)
         if factor := sample.factor_on(weights):
             further = f" The result is also × {factor:.6g}." * (abs(factor - 1) > sample.tolerance)

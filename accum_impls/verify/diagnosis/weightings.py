@@ -70,6 +70,9 @@ MEANS = [
     Weighting("mean_of_means", _BY_K, lambda t: over(1, t.count * t.filled * t.ranks)),
     Weighting("mean_of_means", _BY_ROWS, lambda t: over(t.rows, t.count * t.all_rows)),
     Weighting("mean_of_means", _BY_ROWS, lambda t: over(t.rows, t.count * t.rank_rows * t.ranks)),
+]
+# On equal micro-batches these are only a miscount, so they are tried after a uniform factor.
+MISCOUNTED_MEANS = [
     Weighting(
         "mean_of_means",
         "Each micro-batch was divided by its own count plus one for each row, as counting before "
@@ -119,7 +122,7 @@ EXACT = [
         lambda t: over(1, t.total * t.ranks**2),
     ),
     PER_RANK,
-    *MEANS[:-1],
+    *MEANS,
 ]
 
 

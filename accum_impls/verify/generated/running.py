@@ -35,11 +35,16 @@ def run_case(
 ) -> Verdict:
     """A strategy that raises gets a fail without a cause."""
     subject, layouts = build(strategy, case, device, parallel)
+    threads = torch.get_num_threads()
     try:
+        # The model is tiny, and on a busy machine threads that wait for each other are very slow.
+        torch.set_num_threads(1)
         with keeping_random_state(subject.device):
             return examine(subject, layouts, with_diagnosis=with_diagnosis)
     except StrategyRaisedError as error:
         return Verdict("fail", explanation=f"{error}.")
+    finally:
+        torch.set_num_threads(threads)
 
 
 def build(
@@ -56,7 +61,7 @@ def build(
     if case.ranks > 1 and parallel == "ddp":
         wrap = partial(DistributedDataParallel, find_unused_parameters=case.model.unused_layer)
     elif case.ranks > 1:
-        wrap = _shard
+        wrap = shard
     subject = Subject(
         strategy,
         model,
@@ -93,7 +98,7 @@ def _times(factor: int, loss: Callable[[Any, Any], Any], model: nn.Module, batch
     return factor * value
 
 
-def _shard(model: Any) -> Any:
+def shard(model: Any) -> Any:
     from torch.distributed.fsdp import fully_shard
 
     mesh = _mesh(model.direction.device.type)

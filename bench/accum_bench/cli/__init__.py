@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that --help is quick."""
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -163,6 +164,8 @@ def report(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale has no × or ÷
     try:
         app(prog_name="accum-bench")
     except (InputError, OSError) as error:

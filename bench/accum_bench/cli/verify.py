@@ -68,8 +68,6 @@ def verify_strategy(request: Request) -> ExitStatus:
 
 
 def _outcome(request: Request) -> tuple[Any, str]:
-    import torch
-
     from accum_bench.verifying import runner_for
     from accum_bench.verifying.loading import load_strategy
     from accum_impls.verify.errors import UnusableError
@@ -78,7 +76,6 @@ def _outcome(request: Request) -> tuple[Any, str]:
     from accum_impls.verify.generated.drawing import Scope
     from accum_impls.verify.precision import Precision
 
-    torch.set_num_threads(1)  # the models are tiny
     precisions: Any = tuple(dict.fromkeys(request.precisions))
     for name in precisions:
         if name not in get_args(Precision):
