@@ -63,6 +63,8 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def _fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
+    if not isinstance(module, nn.Linear | nn.Embedding):
+        return None
     weight = module._parameters.get("weight")
     if (
         "forward" in vars(module)

@@ -77,8 +77,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The module inside DDP and torch.compile, which can be called without a collective."""
     if isinstance(model, DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
+    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 
 class _VisitWithoutGradient(torch.autograd.Function):

@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from accum_impls.objective import Objective
 from accum_impls.verify.calling import Strategy, require_signature, takes_scaler
 from accum_impls.verify.copying import copy_of
-from accum_impls.verify.errors import StrategyRaisedError, UnusableError, quote
+from accum_impls.verify.errors import NOT_THE_COPY, StrategyRaisedError, UnusableError, quote
 from accum_impls.verify.examining import examine
 from accum_impls.verify.layout import Layout, lay_out
 from accum_impls.verify.peers import Peers
@@ -70,10 +71,13 @@ def check(
 def _check(subject: Subject, given: Layout) -> Verdict:
     try:
         totals = subject.counts(given.parts)
+        subject.counts(given.micro_batches)
     except UnusableError:
         raise
     except Exception as error:
-        raise UnusableError(f"The objective's count raised {quote(error)}") from error
+        raise UnusableError(
+            f"The objective's count raised {quote(error)}. It is given the whole batch too."
+        ) from error
     if subject.reference is not None and len(given.parts) > 1 and len(totals) > 1:
         raise UnusableError(
             "The ranks' batches differ in shape, so the reference cannot see them as one. Pass "
@@ -90,6 +94,13 @@ def _check(subject: Subject, given: Layout) -> Verdict:
         notes.append(f"To save memory, the full batch was computed in {len(layout.parts)} parts.")
     verdict, obstacle = _examine_twice(subject, layout, trial)
     notes = notes if verdict.verdict != "fail" else []
+    if (
+        subject.wrap is None
+        and dist.is_available()
+        and dist.is_initialized()
+        and dist.get_world_size() > 1
+    ):
+        notes.append("There are several ranks but no wrap=, so this one was checked on its own.")
     if obstacle:
         notes.append(f"It cannot run in float64, and was judged as it is: {obstacle}")
     return replace(verdict, notes=(*verdict.notes, *notes))
@@ -139,7 +150,7 @@ def _plain(model: Any) -> nn.Module:
         raise UnusableError("The model has lazy parameters. Run it once before the check.")
     if not any(each.requires_grad for each in model.parameters()):
         raise UnusableError("The model has no parameter that requires a gradient.")
-    return model._modules.get("_orig_mod") or model
+    return getattr(model, "_orig_mod", model)
 
 
 def _autocast_around_call(device: torch.device) -> Precision:
@@ -162,7 +173,7 @@ def _same_on_all_ranks(model: nn.Module, peers: Peers) -> nn.Module:
 
 @contextmanager
 def _leaving_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
-    # A strategy may close over the user's optimizer, and clear the gradients through it.
+    # Set aside, so that they are safe from a strategy that reaches past the copy, and it shows.
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     for parameter, _ in gradients:
         parameter.grad = None
@@ -173,6 +184,8 @@ def _leaving_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]
             callers_autocast_off(device),
         ):
             yield
+        if any(parameter.grad is not None for parameter, _ in gradients):
+            raise UnusableError(NOT_THE_COPY)
     finally:
         for parameter, gradient in gradients:
             parameter.grad = gradient

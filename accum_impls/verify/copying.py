@@ -15,7 +15,10 @@ def copy_of(model: nn.Module) -> nn.Module:
         for value in (*vars(module).values(), *module._buffers.values())
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    twin = copy.deepcopy(model, memo)
+    with torch.no_grad():  # or a scripted model's copy would stay connected to the original
+        twin = copy.deepcopy(model, memo)
+    for own, original in zip(twin.parameters(), model.parameters(), strict=False):
+        own.requires_grad_(original.requires_grad)
     twin.zero_grad()
     return twin
 

@@ -9,6 +9,10 @@ _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     "<",
 )
+NOT_THE_COPY = (
+    "The strategy uses your model itself, perhaps through an optimizer. It has to use the model "
+    "that it is given, a copy: for example model.zero_grad()."
+)
 
 
 class UnusableError(ValueError):

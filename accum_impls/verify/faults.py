@@ -24,7 +24,7 @@ FIXES = {
     "clipped_per_micro_batch": "Clip once, after the window's last micro-batch.",
     "non_finite": "Divide sums by the window's count, never by a micro-batch's, and let a count "
     "of zero add nothing.",
-    "precision_loss": "Keep the running sum and the weights in the parameters' dtype, and in fp32 "
+    "precision_loss": "Add up, weight and sync gradients in the parameters' dtype, and in fp32 "
     "if that has only 16 bits.",
     "batch_coupled": "No weighting can mend this: use a layer or loss that treats rows apart, or "
     "compute that part on the whole batch.",

@@ -13,7 +13,13 @@ from torch.amp import GradScaler
 from accum_impls.objective import Objective
 from accum_impls.verify.calling import name_of
 from accum_impls.verify.comparison import Comparison, compare
-from accum_impls.verify.errors import RanksStuckError, StrategyRaisedError, UnusableError, quote
+from accum_impls.verify.errors import (
+    NOT_THE_COPY,
+    RanksStuckError,
+    StrategyRaisedError,
+    UnusableError,
+    quote,
+)
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.precision import FIRST_SCALE, Gradient, autocast, gradient_of
 from accum_impls.verify.sketch import sketch
@@ -89,6 +95,8 @@ class Session:
     def _raise_on_all_ranks(self, problem: BaseException | None) -> None:
         peers = self._subject.peers
         texts = peers.gather(None if problem is None else quote(problem))
+        if any(NOT_THE_COPY in text for text in texts if text):
+            raise UnusableError(NOT_THE_COPY) from problem
         raised = {rank: text for rank, text in enumerate(texts) if text}
         for rank, text in raised.items():
             if peers.size == 1 or not _STUCK.search(text):

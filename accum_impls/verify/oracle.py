@@ -54,8 +54,8 @@ def in_parts(
                 for name, each in part.gradient.items()
             }
         else:
-            for name, each in part.gradient.items():
-                total[name] = total[name] + each
+            for name in total:
+                total[name] += part.gradient[name]
         del part  # or it would stay through the next pass
     assert total is not None
     return FullBatch(loss, total)

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from accum_impls.objective import Objective
 from accum_impls.verify.calling import Strategy, counts_in, sums_in
 from accum_impls.verify.copying import copy_of, copy_of_batch
-from accum_impls.verify.errors import UnusableError
+from accum_impls.verify.errors import NOT_THE_COPY, UnusableError, quote
 from accum_impls.verify.float64 import Widening, double
-from accum_impls.verify.intercepting import Intercepting
+from accum_impls.verify.intercepting import Call, Intercepting
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.oracle import FullBatch, Loss, in_parts
 from accum_impls.verify.peers import Peers
@@ -26,6 +26,7 @@ from accum_impls.verify.randomness import reseed, switch_off_dropout, without_dr
 
 Reference = Callable[[Any, Any], Tensor]
 
+_READS_GRAD = vars(torch._C.TensorBase)["grad"].__get__
 _WORTH_COLLECTING = 10**6  # parameters
 
 
@@ -96,15 +97,14 @@ class Twin:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        rewrites = without_dropout, self._refuse_the_original
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.callback(torch.clear_autocast_cache)
             mode = stack.enter_context(
-                self.widening.active(without_dropout)
-                if self.widening
-                else Intercepting(without_dropout)
+                self.widening.active(*rewrites) if self.widening else Intercepting(*rewrites)
             )
             yield
             self.dtypes |= mode.dtypes
@@ -152,6 +152,22 @@ class Twin:
         return self.gradient([self.weighted(batch, weights) for batch in batches])
 
     def full_batch(self, layout: Layout) -> FullBatch:
+        try:
+            return self._full_batch(layout)
+        except UnusableError:
+            raise
+        except Exception as error:
+            raise UnusableError(f"On the whole batch, the loss raised {quote(error)}") from error
+
+    def _refuse_the_original(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call:
+        """Through the user's optimizer, a strategy would clear the wrong model's gradients."""
+        if func == _READS_GRAD and any(args[0] is p for p in self.subject.model.parameters()):
+            raise UnusableError(NOT_THE_COPY)
+        return func, args, kwargs
+
+    def _full_batch(self, layout: Layout) -> FullBatch:
         if self.subject.reference is None:
             return self.summed_over(layout.parts)
         if len(layout.parts) == 1:

@@ -11,7 +11,7 @@ from accum_impls.batches import take_rows
 from accum_impls.graph import leaves_of
 from accum_impls.verify.calling import sums_in
 from accum_impls.verify.copying import tensors_in
-from accum_impls.verify.diagnosis.additivity import refuse_a_mean
+from accum_impls.verify.diagnosis.repeating import refuse_a_mean
 from accum_impls.verify.errors import UnusableError, quote
 from accum_impls.verify.layout import Layout, rows_in
 from accum_impls.verify.precision import Precision, autocast, coarsest

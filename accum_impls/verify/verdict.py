@@ -1,13 +1,15 @@
 """The answer of a check, for programs and in words."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from accum_impls.verify.faults import Weight
+from accum_impls.verify.comparison import Comparison
+from accum_impls.verify.faults import FIXES, Finding, Weight
 from accum_impls.verify.tolerance import Ruling
 
 _MOST_WEIGHTS_SHOWN = 12
+_UNDECIDED = ("randomness", "poor_baseline")
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,6 +90,30 @@ class Verdict:
         lines = ["  " + "  ".join(row) for row in zip(*padded, strict=True)]
         hidden = len(self.weights) - len(shown)
         return lines + [f"  and {hidden} more, none further off"] * bool(hidden)
+
+
+def verdict_of(
+    finding: Finding, comparison: Comparison | None = None, floor: float = 1e-9
+) -> Verdict:
+    verdict = Verdict(
+        "inconclusive" if finding.cause in _UNDECIDED else "fail",
+        finding.cause,
+        explanation=finding.explanation,
+        fix=finding.fix or FIXES[finding.cause],
+        weights=finding.weights,
+        layer=finding.layer,
+    )
+    return verdict if comparison is None else with_figures(verdict, comparison, floor)
+
+
+def with_figures(verdict: Verdict, comparison: Comparison, floor: float) -> Verdict:
+    return replace(
+        verdict,
+        error=comparison.error,
+        scale=comparison.scale,
+        angle=comparison.angle,
+        worst_parameters=comparison.worst(floor),
+    )
 
 
 def percent(relative: float) -> str:

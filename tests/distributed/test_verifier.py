@@ -100,6 +100,23 @@ def test_check_gives_every_rank_the_verdict(two_ranks, form, strategy, cause):
     assert (first.verdict, first.cause) == ("fail" if cause else "pass", cause)
 
 
+def on_rank_with_a_policy(device):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    torch.manual_seed(0)
+    wrap = partial(
+        fully_shard,
+        mesh=dist.device_mesh.init_device_mesh(device, (2,)),
+        mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32),
+    )
+    batch = tuple(each.to(device) for each in examples())
+    return checked(token_normalized, classifier().to(device), batch, rows=3, wrap=wrap)
+
+
+def test_fsdp2s_own_mixed_precision_is_no_fault(two_ranks, device):
+    two_ranks.run(on_rank_with_a_policy, device)[0].assert_passed()
+
+
 def on_rank_wrapped_already():
     with pytest.raises(ValueError, match="wrapped already") as caught:
         checked(model=DistributedDataParallel(nn.Linear(6, 4)))

@@ -83,6 +83,25 @@ def test_autocast_around_the_call_is_judged_in_its_precision(dtype):
         assert checked(specimens.accumulates_in_bf16).cause == "precision_loss"
 
 
+def test_autocast_inside_the_strategy_is_no_fault():
+    def mixed(model, pieces, objective):
+        for piece in pieces:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = objective.loss(model, piece)
+            (loss / 12).backward()
+
+    verdict = checked(mixed)
+    assert (verdict.verdict, "runs the model in bf16" in str(verdict)) == ("pass", True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("strategy", [token_normalized, fused])
+def test_a_scripted_model(strategy):
+    model = torch.jit.script(classifier())
+    checked(strategy, model).assert_passed()
+    assert checked(naive, model).cause == "mean_of_means"
+
+
 def test_a_scaler_that_is_ignored_is_a_wrong_scale():
     def ignores_it(model, pieces, objective, scaler=None):
         token_normalized(model, pieces, objective)
@@ -150,7 +169,6 @@ def test_the_model_the_batch_and_the_random_state_are_left_alone(strategy):
         ]
 
     def meddling(*args):
-        model.zero_grad(set_to_none=False)
         args[1][0][0].mul_(2)
         strategy(*args)
 
@@ -190,6 +208,11 @@ def raises(model, pieces, objective):
 OWN_MODEL = classifier()
 
 
+def clears_through_the_optimizer(model, pieces, objective):
+    optimizer = torch.optim.SGD(OWN_MODEL.parameters())
+    loops.accumulate(model, pieces, objective, lambda _: 1 / 12, optimizer.zero_grad)
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -213,6 +236,18 @@ OWN_MODEL = classifier()
                 "objective": Objective(lambda _, b: summed_loss(OWN_MODEL, b), count_rows),
             },
             "uses your model itself",
+        ),
+        (
+            {"model": OWN_MODEL, "strategy": lambda _, p, o: token_normalized(OWN_MODEL, p, o)},
+            "strategy uses your model itself",
+        ),
+        (
+            {"model": OWN_MODEL, "strategy": clears_through_the_optimizer},
+            "perhaps through an optimizer",
+        ),
+        (
+            {"batch": [examples()] * 2, "split": list, "objective": Objective(summed_loss, len)},
+            "On the whole batch, the loss raised",
         ),
         ({"model": classifier().requires_grad_(False)}, "no parameter that requires"),
         ({"split": 4}, "split= takes a function"),

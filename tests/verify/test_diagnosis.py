@@ -15,7 +15,14 @@ from accum_impls.verify.comparison import compare
 from accum_impls.verify.generated.losses import inputs_of, summed
 from accum_impls.verify.generated.toy import ToyLM, make_batch
 from accum_impls.verify.sketch import BUCKETS, sketch
-from tests.support.classifier import checked, classifier, count_rows, examples, summed_loss
+from tests.support.classifier import (
+    checked,
+    classifier,
+    count_rows,
+    examples,
+    mean_loss,
+    summed_loss,
+)
 from tests.support.toy import RAGGED
 
 CLASS_WEIGHTS = torch.tensor([0.1, 1, 3, 0.5])
@@ -171,3 +178,32 @@ def test_a_sketch_is_linear_and_keeps_lengths():
     centred = {name: each - 1 for name, each in first.items()}
     length = math.hypot(*(each.norm() for each in centred.values()))
     assert sketch(centred).norm() == pytest.approx(length, rel=0.03)
+
+
+@pytest.mark.parametrize("reference", [None, mean_loss])
+def test_a_mean_times_another_count_is_a_miscount(reference):
+    x, y = examples()
+    y[[0, 1, 2, 6]] = -100
+    objective = Objective(lambda model, b: mean_loss(model, b) * len(b[1]), count_rows)
+    verdict = checked(batch=(x, y), objective=objective, reference=reference)
+    assert verdict.cause == "miscounted_denominator"
+    assert [each.due for each in verdict.weights] == pytest.approx([2 / 8, 4 / 8, 2 / 8])
+
+
+def test_a_root_of_a_mean_is_coupled_though_its_gradients_are_parallel():
+    objective = Objective(lambda model, b: mean_loss(model, b).sqrt() * len(b[1]), count_rows)
+    assert checked(objective=objective).cause == "batch_coupled"
+
+
+def test_a_penalty_in_every_sum_and_the_fix_that_is_given():
+    def penalty(model):
+        return model[0].weight.square().sum()
+
+    verdict = checked(objective=Objective(lambda m, b: summed_loss(m, b) + penalty(m), count_rows))
+    assert (verdict.cause, "term of its own" in verdict.fix) == ("not_divided", True)
+    assert checked(
+        objective=Objective(
+            lambda m, b: {"rows": summed_loss(m, b), "penalty": penalty(m)},
+            lambda b: {"rows": len(b[1]), "penalty": 1},
+        )
+    )

@@ -76,6 +76,16 @@ def test_a_fault_that_only_a_drawn_case_shows_is_found_and_named():
     assert '"bias": false' in message
 
 
+def test_counting_tokens_where_classes_have_weights():
+    def counts_tokens(model, pieces, objective):
+        total = sum((piece["labels"][:, 1:] != -100).sum() for piece in pieces)
+        loops.accumulate(model, pieces, objective, lambda _: 1 / max(total.item(), 1))
+
+    message = failure_of(counts_tokens)
+    assert message.startswith("FAIL (miscounted_denominator)")
+    assert "with class weights" in message
+
+
 def test_a_strategy_that_raises_on_some_cases_fails_and_on_all_is_an_error():
     def forgets_unused_parameters(model, pieces, objective):
         loops.times(1, model, pieces, objective)

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from functools import cache, partial
 
-from accum_impls.verify.diagnosis.additivity import name_gap, refuse_a_mean
 from accum_impls.verify.diagnosis.evidence import (
     Column,
     Seen,
@@ -17,12 +16,15 @@ from accum_impls.verify.diagnosis.evidence import (
     same,
     table,
 )
+from accum_impls.verify.diagnosis.gap import name_gap
+from accum_impls.verify.diagnosis.repeating import refuse_a_mean
 from accum_impls.verify.diagnosis.weighing import Sample, name_weighting
 from accum_impls.verify.diagnosis.weightings import PER_RANK, tallies_of
 from accum_impls.verify.errors import StrategyRaisedError
 from accum_impls.verify.faults import Finding
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.observing import Session
+from accum_impls.verify.precision import FIRST_SCALE
 from accum_impls.verify.sketch import sketch
 from accum_impls.verify.subject import Subject
 
@@ -44,6 +46,11 @@ def diagnose(subject: Subject, windows: list[Seen]) -> Finding:
     if finding.cause == "unexplained" and subject.without_float64 and error < 0.1:
         doubt = " Without float64, a ReLU that rounds the other way could do that."
         return Finding("poor_baseline", finding.explanation + doubt)
+    if subject.with_scaler and math.isclose(
+        (seen.observation.comparison.scale or 0) * FIRST_SCALE, 1
+    ):
+        fix = "Call backward on scaler.scale(loss), and leave the gradients scaled."
+        return replace(finding, explanation="The gradients lack the scaler's scale.", fix=fix)
     if seen is not windows[0] and seen.layout is windows[0].layout:
         later = " The same window was right the first time, so something is carried over."
         return replace(finding, explanation=finding.explanation + later)

@@ -128,10 +128,13 @@ def _name_factor(sample: Sample, factor: float, longer: Longer) -> Finding:
         if math.isclose(denominator, tally.total + extra, rel_tol=tolerance)
     ]
     is_whole_ratio = _is_whole(factor, tolerance) or _is_whole(1 / factor, tolerance)
+    is_round = is_whole_ratio or any(
+        math.isclose(float(f"{each:.4g}"), each, rel_tol=tolerance) for each in (factor, 1 / factor)
+    )
     is_counted = _is_whole(denominator, tolerance) or _is_whole(
         denominator - tally.total, tolerance
     )
-    if (hints and not is_whole_ratio) or (is_counted and moves):
+    if (hints and not is_whole_ratio) or (is_counted and (moves or not is_round)):
         return Finding(
             "miscounted_denominator",
             f"The loss was divided by {denominator:.6g} where its count is {tally.total:.6g}"

@@ -49,7 +49,17 @@ class Case:
                 place += [f"rank {rank}"] * (self.ranks > 1)
                 targets = " | ".join(" ".join(str(row[1:].count("t")) for row in p) for p in pieces)
                 lines.append(f"{', '.join(place)}: {targets}" if place else targets)
-        return lines
+        features = {
+            "class weights": self.loss == "class_weights",
+            "two terms": self.loss == TWO_TERMS,
+            "a multiplied mask": self.loss == "multiplied_mask",
+            "padding on the left": self.left_padded,
+            "tied weights": self.model.tied,
+            "frozen weights": self.model.frozen,
+            "an unused layer": self.model.unused_layer,
+        }
+        present = [name for name, is_present in features.items() if is_present]
+        return lines + [f"with {', '.join(present)}"] * bool(present)
 
 
 def rows_of(window: Window) -> list[str]:

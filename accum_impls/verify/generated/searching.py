@@ -160,4 +160,5 @@ def _summary(verdicts: list[Verdict]) -> Verdict:
         f"{error:.0e} in float64, and within the tolerance in its own precision."
     )
     notes = [f"{len(undecided)} more could not be judged. {each.explanation}" for each in undecided]
-    return Verdict("pass", error=error, explanation=explanation, notes=tuple(notes[:1]))
+    notes = [*dict.fromkeys(note for each in passed for note in each.notes), *notes[:1]]
+    return Verdict("pass", error=error, explanation=explanation, notes=tuple(notes))

@@ -25,7 +25,7 @@ def telling_cases(scope: Scope) -> list[Case]:
         all_empty = _emptied(all_empty, rank, [0, 1, 2])
     cases = [
         first,
-        Case((ragged([1] * ranks), ragged([2] * ranks)), loss="class_weights"),
+        Case((window, ragged([1] * ranks)), loss="class_weights"),
         Case((ragged([MOST_MICRO_BATCHES] * ranks),)),
         Case((window,), Architecture(tied=True, frozen="blocks", unused_layer=True)),
         *(
@@ -34,6 +34,8 @@ def telling_cases(scope: Scope) -> list[Case]:
             for form in ("ignore_index", "multiplied_mask")
         ),
     ]
+    if scope.precisions[0] != "fp16":  # which could not hold these gradients
+        cases.append(Case(first.windows[:1], loss_factor=4096, left_padded=True))
     if scope.several_terms:
         cases.append(replace(first, loss=TWO_TERMS, loss_factor=1))
     if scope.uneven_ranks:

@@ -2,9 +2,6 @@
 
 import math
 
-import torch
-
-from accum_impls.batches import take_rows
 from accum_impls.verify.diagnosis.coupling import coupling_layer
 from accum_impls.verify.diagnosis.evidence import (
     Column,
@@ -17,6 +14,7 @@ from accum_impls.verify.diagnosis.evidence import (
     table,
     totals_of,
 )
+from accum_impls.verify.diagnosis.repeating import constant_in_a_sum, refuse_a_mean
 from accum_impls.verify.errors import UnusableError
 from accum_impls.verify.faults import Finding
 from accum_impls.verify.layout import Layout, rows_in
@@ -26,32 +24,6 @@ from accum_impls.verify.tolerance import WRONG_IN_FLOAT64
 from accum_impls.verify.verdict import percent
 
 _CONCENTRATED = 10  # one parameter's relative error ÷ the whole model's
-
-
-def refuse_a_mean(twin: Twin, layout: Layout, *, has_failed: bool = True) -> None:
-    """With every row twice, a sum doubles and a mean stays as it is."""
-    subject = twin.subject
-    pieces = [each for each in layout.micro_batches if any(subject.counts([each]).values())]
-    if not pieces or not (rows := rows_in(pieces[0])):
-        return
-    batches = pieces[0], take_rows(pieces[0], [*range(rows)] * 2)
-    try:
-        counts, doubled = (subject.counts([batch]) for batch in batches)
-        with twin.running(), torch.no_grad():
-            once, twice = (twin.sums(batch) for batch in batches)
-    except Exception:  # doubled rows may not make a batch
-        return
-    for term, total in once.items():
-        # A term may be the same for any rows and be counted once, as weight decay is.
-        follows_rows = (has_failed and len(once) == 1) or doubled.get(term) != counts.get(term)
-        stays = math.isclose(total.item(), twice.get(term, 0), rel_tol=0.01)
-        # A sum that cancels, as of whitened advantages, leaves rounding that may repeat.
-        if follows_rows and stays and total.abs() > 10 * subject.noise:
-            which = "loss" if len(once) == 1 else f"term {term!r}"
-            raise UnusableError(
-                f"The objective's {which} is a mean where a sum is due: it stays the same when "
-                'every row is doubled. Use reduction="sum", or multiply the mean by its count.'
-            )
 
 
 def name_gap(twin: Twin, seen: Seen, columns: list[Column]) -> Finding:
@@ -79,7 +51,30 @@ def name_gap(twin: Twin, seen: Seen, columns: list[Column]) -> Finding:
                 f"{loss:.6g} against {seen.loss:.6g}.",
                 fix="Make the two compute the same thing.",
             )
+    if finding := _by_shares(seen, columns, tolerance):
+        return finding
+    if constant := constant_in_a_sum(twin, layout):
+        return Finding(
+            "not_divided",
+            f"A part of the loss, {constant:.3g}, does not depend on the rows, and so is added "
+            "once for each micro-batch.",
+            fix="Return it as a term of its own, with a count of 1 in every micro-batch.",
+        )
     return _coupled(twin, seen, gap)
+
+
+def _by_shares(seen: Seen, columns: list[Column], tolerance: float) -> Finding | None:
+    """Whether the loss is a mean × a count that is not the one the mean was taken over."""
+    due = least_squares([column.gradient for column in columns], seen.right)
+    if due is None or not same(combine(columns, due), seen.right, tolerance):
+        return None
+    weights = table(columns, right_weights(columns), due)
+    for term, total in totals_of(columns).items():
+        shares = sum(each.due for each in weights if each.term == term)
+        if total and not math.isclose(shares, 1, rel_tol=max(10 * tolerance, 1e-6)):
+            return None
+    explanation = "The loss is a mean × the count, and the mean is taken over another count."
+    return Finding("miscounted_denominator", explanation, weights)
 
 
 def _coupled(twin: Twin, seen: Seen, gap: float) -> Finding:
