@@ -159,7 +159,7 @@ def _by_fitted_weights(sample: Sample) -> Finding:
         (c.rank, c.position) for c, size in with_targets if size <= sample.tolerance * max(sizes)
     }
     if norm := clip_norm(columns, got, sample.tolerance):
-        explanation = f"The gradient was clipped to a norm of about {norm:.2g} inside the window."
+        explanation = f"The gradient was clipped to a norm of about {norm:.3g} inside the window."
         return Finding("clipped_per_micro_batch", explanation, table(columns, got))
     if lost:
         pieces = len({(column.rank, column.position) for column, _ in with_targets})
