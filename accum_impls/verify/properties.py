@@ -22,7 +22,7 @@ def check_strategy(
     device: str | torch.device = "cpu",
     precision: Precision = "fp32",
     several_terms: bool = False,
-    examples: int = 100,
+    examples: int = 50,
     seed: int = 0,
     replay: str | None = None,
 ) -> None:

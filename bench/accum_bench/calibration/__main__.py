@@ -14,7 +14,7 @@ from accum_bench import machine, store
 from accum_bench.calibration import campaign
 from accum_bench.calibration.page import write_page
 from accum_bench.calibration.records import SUMMARY_FILE, TRIALS_FILE, Calibration, Trial
-from accum_bench.errors import ExitStatus, InputError
+from accum_bench.errors import ExitStatus, InputError, first_line
 
 Item = TypeVar("Item")
 
@@ -23,27 +23,36 @@ def calibrate(
     out: Annotated[Path | None, typer.Option(help="A new or empty folder.")] = None,
     cases: Annotated[int, typer.Option(min=100, help="Correct cases on one rank.")] = 10_000,
     trials_only: Annotated[bool, typer.Option(help="Leave out time and memory.")] = False,
+    commands_only: Annotated[bool, typer.Option(help="Time the commands in --out again.")] = False,
 ) -> None:
     """Measure the verifier and write a report. Exits with 1 if it misses a target."""
     started = datetime.now(timezone.utc)
     out = out or Path("results", started.strftime("calibration-%Y-%m-%d-%H%M%S"))
+    command = shlex.join(["nox", "-s", "calibrate", "--", *sys.argv[1:]])
     try:
-        store.require_unused(out)
-        out.mkdir(parents=True, exist_ok=True)
-    except (InputError, OSError) as error:
-        print(f"calibrate: {error}", file=sys.stderr)
+        if commands_only:
+            stored = Calibration.model_validate_json((out / SUMMARY_FILE).read_bytes())
+            stored.command = f"{stored.command.splitlines()[0]}\n{command}"
+        else:
+            store.require_unused(out)
+            out.mkdir(parents=True, exist_ok=True)
+    except (InputError, OSError, ValueError) as error:
+        print(f"calibrate: {first_line(error)}", file=sys.stderr)
         raise typer.Exit(ExitStatus.BAD_INPUT) from None
-    with (out / TRIALS_FILE).open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(Trial._fields)
-        writer.writerows(_counting("trials", campaign.run_trials(cases), every=500))
-    stored = Calibration(
-        started=started.isoformat(timespec="seconds"),
-        command=shlex.join(["nox", "-s", "calibrate", "--", *sys.argv[1:]]),
-        environment=machine.describe([]),
-        commands=[] if trials_only else list(_counting("commands", campaign.run_commands(), 4)),
-        footprints=[] if trials_only else list(_counting("checks", campaign.run_footprints(), 1)),
-    )
+    if not commands_only:
+        with (out / TRIALS_FILE).open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(Trial._fields)
+            writer.writerows(_counting("trials", campaign.run_trials(cases), every=500))
+        stored = Calibration(
+            started=started.isoformat(timespec="seconds"),
+            command=command,
+            environment=machine.describe([]),
+            commands=[],
+            footprints=[] if trials_only else [*_counting("checks", campaign.run_footprints(), 1)],
+        )
+    if not trials_only:
+        stored.commands = [*_counting("commands", campaign.run_commands(), 4)]
     (out / SUMMARY_FILE).write_text(stored.model_dump_json(indent=1) + "\n", encoding="utf-8")
     targets = write_page(out)
     for target in targets:

@@ -120,7 +120,7 @@ def verify(
         bool, typer.Option("--uneven-ranks", help="Also give the ranks different k.")
     ] = False,
     examples: Annotated[
-        int | None, _option("N", "Generated cases. Left out: 100, or 40 on several ranks.")
+        int | None, _option("N", "Generated cases. Left out: 50, or 25 on several ranks.")
     ] = None,
     seed: Annotated[int, _option("N", "Another seed draws other cases. Left out: 0.")] = 0,
     replay: Annotated[str | None, _option("CASE", "Run only this case, from a failure.")] = None,

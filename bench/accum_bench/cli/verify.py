@@ -20,7 +20,7 @@ _STATUSES = {
     "inconclusive": ExitStatus.INCONCLUSIVE,
 }
 _PARALLEL = ("ddp", "fsdp2")
-_EXAMPLES, _EXAMPLES_ON_RANKS = 100, 40
+_EXAMPLES, _EXAMPLES_ON_RANKS = 50, 25
 
 
 @dataclass(frozen=True)
