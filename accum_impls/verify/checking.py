@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from accum_impls.objective import Objective
 from accum_impls.verify.calling import Strategy, require_signature, takes_scaler
 from accum_impls.verify.copying import copy_of
-from accum_impls.verify.errors import NOT_THE_COPY, StrategyRaisedError, UnusableError, quote
+from accum_impls.verify.errors import NOT_THE_COPY, StrategyRaisedError, UnusableError, blaming
 from accum_impls.verify.examining import examine
 from accum_impls.verify.layout import Layout, lay_out
 from accum_impls.verify.peers import Peers
@@ -69,15 +69,9 @@ def check(
 
 
 def _check(subject: Subject, given: Layout) -> Verdict:
-    try:
+    with blaming("The objective's count", ". It is given the whole batch too."):
         totals = subject.counts(given.parts)
         subject.counts(given.micro_batches)
-    except UnusableError:
-        raise
-    except Exception as error:
-        raise UnusableError(
-            f"The objective's count raised {quote(error)}. It is given the whole batch too."
-        ) from error
     if subject.reference is not None and len(given.parts) > 1 and len(totals) > 1:
         raise UnusableError(
             "The ranks' batches differ in shape, so the reference cannot see them as one. Pass "

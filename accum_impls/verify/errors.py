@@ -2,6 +2,8 @@
 
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _NOT_THE_USERS = (
@@ -25,6 +27,17 @@ class StrategyRaisedError(UnusableError):
 
 class RanksStuckError(Exception):
     """A collective timed out or lost its peer. The ranks' process group is of no more use."""
+
+
+@contextmanager
+def blaming(what: str, advice: str = "") -> Iterator[None]:
+    """Turns an exception from the user's code into an UnusableError that quotes it."""
+    try:
+        yield
+    except UnusableError:
+        raise
+    except Exception as error:
+        raise UnusableError(f"{what} raised {quote(error)}{advice}") from error
 
 
 def quote(error: BaseException) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from accum_impls.objective import Objective
 from accum_impls.verify.calling import Strategy, counts_in, sums_in
 from accum_impls.verify.copying import copy_of, copy_of_batch
-from accum_impls.verify.errors import NOT_THE_COPY, UnusableError, quote
+from accum_impls.verify.errors import NOT_THE_COPY, UnusableError, blaming
 from accum_impls.verify.float64 import Widening, double
 from accum_impls.verify.intercepting import Call, Intercepting
 from accum_impls.verify.layout import Layout
@@ -152,12 +152,8 @@ class Twin:
         return self.gradient([self.weighted(batch, weights) for batch in batches])
 
     def full_batch(self, layout: Layout) -> FullBatch:
-        try:
+        with blaming("On the whole batch, the loss"):
             return self._full_batch(layout)
-        except UnusableError:
-            raise
-        except Exception as error:
-            raise UnusableError(f"On the whole batch, the loss raised {quote(error)}") from error
 
     def _refuse_the_original(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

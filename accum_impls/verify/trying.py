@@ -12,7 +12,7 @@ from accum_impls.graph import leaves_of
 from accum_impls.verify.calling import sums_in
 from accum_impls.verify.copying import tensors_in
 from accum_impls.verify.diagnosis.repeating import refuse_a_mean
-from accum_impls.verify.errors import UnusableError, quote
+from accum_impls.verify.errors import UnusableError, blaming, quote
 from accum_impls.verify.layout import Layout, rows_in
 from accum_impls.verify.precision import Precision, autocast, coarsest
 from accum_impls.verify.randomness import reseed
@@ -39,13 +39,9 @@ def try_out(subject: Subject, layout: Layout) -> Trial:
         twin = subject.as_it_is()
     except Exception as error:
         raise UnusableError(f"The model cannot be copied: {quote(error)}") from error
-    try:
+    with blaming("The objective's loss"):
         kept = _forward_and_backward(twin, piece)
         is_random = _is_random(twin, piece)
-    except UnusableError:
-        raise
-    except Exception as error:
-        raise UnusableError(f"The objective's loss raised {quote(error)}") from error
     own_precision = coarsest([torch.float32, *twin.dtypes])
     del twin
     obstacle = None
@@ -104,13 +100,12 @@ def _forward_and_backward(twin: Twin, batch: Any) -> int:
     counts = subject.counts([batch])
     twin.gradient([loss])
     if subject.reference is not None and any(counts.values()):
-        try:
-            with twin.running(), autocast(twin.autocast, subject.device):
-                means = sums_in(twin.call(subject.reference, twin.model, twin.own(batch)))
-        except UnusableError:
-            raise
-        except Exception as error:
-            raise UnusableError(f"reference(model, batch) raised {quote(error)}") from error
+        with (
+            blaming("reference(model, batch)"),
+            twin.running(),
+            autocast(twin.autocast, subject.device),
+        ):
+            means = sums_in(twin.call(subject.reference, twin.model, twin.own(batch)))
         _require_gradient(subject, torch.stack([*means.values()]).sum(), "The reference")
     for parameter in twin.model.parameters():
         kept.pop(parameter.untyped_storage().data_ptr(), None)
