@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
@@ -69,9 +70,22 @@ def gradient_of(model: nn.Module) -> Gradient:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             each: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            each = each.full_tensor() if hasattr(each, "full_tensor") else each.to_dense()
+            each = _gathered(each) if hasattr(each, "full_tensor") else each.to_dense()
             gradient[name] = (torch.view_as_real(each) if each.is_complex() else each).detach()
     return gradient
+
+
+def _gathered(sharded: Any) -> Tensor:
+    """By a plain all-reduce, since full_tensor() kills the process for a CUDA tensor on gloo."""
+    mesh, placement = sharded.device_mesh, sharded.placements[0]
+    if mesh.ndim > 1 or not placement.is_shard():
+        return sharded.full_tensor()
+    local = sharded.to_local().detach()
+    whole = local.new_zeros(sharded.shape)
+    if local.numel():
+        whole.chunk(mesh.size(), placement.dim)[mesh.get_local_rank()].copy_(local)
+    dist.all_reduce(whole, group=mesh.get_group())
+    return whole
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> Precision:

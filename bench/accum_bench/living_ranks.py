@@ -30,6 +30,7 @@ class RanksFailedError(Exception):
     def __init__(self, message: str, log: str) -> None:
         super().__init__(message)
         self.log = log
+        self.__notes__ = [log]  # so that a traceback shows it
 
 
 class RanksTimedOutError(RanksFailedError):

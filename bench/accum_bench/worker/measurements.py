@@ -23,6 +23,10 @@ def warm_up(rig: Rig, task: Task) -> list[Record]:
 
 
 def time_step(rig: Rig, task: Task) -> list[Record]:
+    # A GPU builds kernels for each new shape. That can take longer than the step, and would be
+    # charged to whichever configuration met the window first.
+    if rig.device.type == "cuda":
+        warm_up(rig, task)
     seconds = _read_a_step(rig, task, partial(seconds_of, device=rig.device))
     return [
         Timing(
