@@ -1,6 +1,11 @@
+from types import SimpleNamespace
+
+import pytest
 import torch
 
+from accum_bench.job import Task
 from accum_bench.measure.memory import bytes_of, peak_of
+from accum_bench.worker import measurements
 
 MIB = 2**20
 
@@ -24,3 +29,14 @@ def test_the_peak_is_the_most_held_at_once(device):
 def test_shared_storage_counts_once():
     weight = torch.empty(100)
     assert bytes_of([weight, weight[:10], torch.empty(5)]) == 420
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("cpu", 1), ("cuda", 2)])
+def test_a_gpu_meets_a_window_before_it_is_timed_on_it(monkeypatch, kind, steps):
+    windows = []
+    monkeypatch.setattr(
+        measurements, "_read_a_step", lambda rig, task, _: windows.append(task.window) or 1.0
+    )
+    rig = SimpleNamespace(device=torch.device(kind), rows=lambda _: [], gather=lambda own: [own])
+    measurements.time_step(rig, Task(stage="timing", configuration=0, window=3))
+    assert windows == [3] * steps

@@ -156,3 +156,12 @@ def test_the_lines_to_copy_train_a_model(strategy, precision):
     names = {"model": model, "optimizer": optimizer, "collate": collate, "loader": [rows] * 12}
     exec(training_loop(row, max_length=4), names)
     assert model(**collate(rows))["loss"] < 0.9 * before
+
+
+def test_a_loss_within_the_noise_is_not_called_slower(tmp_path):
+    stored = Path(__file__).parents[2] / "reports/gpu/results.jsonl"
+    (tmp_path / "results.jsonl").write_bytes(stored.read_bytes())
+    findings = " ".join(write_report(tmp_path).answers[0].findings)
+    assert "no measurable difference" in findings
+    assert "is no faster" in findings
+    assert "is slower" not in findings

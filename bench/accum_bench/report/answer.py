@@ -127,8 +127,13 @@ def _gains(rows: pd.DataFrame) -> Iterator[str]:
     pairs = correct[correct.strategy == TUNED].merge(
         correct[correct.strategy == _PLAIN], on=["ranks", "micro_batch"], suffixes=("", "_plain")
     )
+    behind = pairs[pairs.step_ms > pairs.step_ms_plain]
+    in_noise = [
+        e.Index for e in behind.itertuples() if speed_up(e.seconds, e.seconds_plain).high >= 1
+    ]
     for what, lost in (
-        ("is slower", pairs[pairs.step_ms > pairs.step_ms_plain]),
+        ("is slower", behind.drop(in_noise)),
+        ("is no faster", behind.loc[in_noise]),
         ("needs more memory", pairs[pairs.peak_mib > pairs.peak_mib_plain]),
     ):
         if len(lost):
