@@ -22,6 +22,8 @@ FIXES = {
     "not_synced": "Run both forward and backward of the last micro-batch with syncing on, on "
     "every rank.",
     "clipped_per_micro_batch": "Clip once, after the window's last micro-batch.",
+    "scheduler_units": "Step the scheduler once for each optimizer step, and give its warm-up and "
+    "length in optimizer steps.",
     "non_finite": "Divide sums by the window's count, never by a micro-batch's, and let a count "
     "of zero add nothing.",
     "precision_loss": "Add up, weight and sync gradients in the parameters' dtype, and in fp32 "
@@ -32,6 +34,7 @@ FIXES = {
     "micro-batch only, and never skip it.",
     "unexplained": "Start from the worst parameters and the weights, and compare the loop with "
     "token_normalized.",
+    "different_samples": "Give both runs the same rows in each step.",
     "randomness": "Put the layer that draws or moves on in eval mode for the check, or draw "
     "beforehand and put the draws in the batch.",
     "poor_baseline": "Check a smaller batch or a version of the model that has full precision.",

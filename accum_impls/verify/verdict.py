@@ -9,7 +9,7 @@ from accum_impls.verify.faults import FIXES, Finding, Weight
 from accum_impls.verify.tolerance import Ruling
 
 _MOST_WEIGHTS_SHOWN = 12
-_UNDECIDED = ("randomness", "poor_baseline")
+_UNDECIDED = ("different_samples", "randomness", "poor_baseline")
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,6 +83,8 @@ class Verdict:
         for name in ("rank", "term"):
             if len({getattr(each, name) for each in self.weights}) == 1:
                 del columns[name]
+        if all(math.isnan(each.count) for each in self.weights):
+            del columns["count"]
         padded = [
             [cell.rjust(max(map(len, (title, *cells)))) for cell in (title, *cells)]
             for title, cells in columns.items()

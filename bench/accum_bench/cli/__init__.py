@@ -26,6 +26,9 @@ def _option(metavar: str, text: str) -> typer.models.OptionInfo:
 
 Names = list[str] | None
 Numbers = list[int] | None
+JsonFile = Annotated[
+    Path | None, typer.Option("--json", metavar="FILE", help="Also write the answer here.")
+]
 
 
 @app.command(
@@ -127,9 +130,7 @@ def verify(
     timeout: Annotated[
         float, _option("SECONDS", "On several ranks, a longer case is a hang. Left out: 30.")
     ] = 30,
-    json_file: Annotated[
-        Path | None, typer.Option("--json", metavar="FILE", help="Also write the answer here.")
-    ] = None,
+    json_file: JsonFile = None,
 ) -> None:
     """Check a strategy against the full batch on generated cases, and say why it fails."""
     from accum_bench.cli.verify import Request, verify_strategy
@@ -149,6 +150,40 @@ def verify(
         json_file=json_file,
     )
     raise typer.Exit(verify_strategy(request))
+
+
+@app.command(
+    epilog="\b\nExample: accum-bench audit --batch 16 --micro-batch 4 -- \\\n"
+    "    python train.py --bs {micro_batch} --ga {accum_steps}"
+)
+def audit(
+    batch: Annotated[int, _option("ROWS", "Rows in a step, over all ranks.")],
+    micro_batch: Annotated[int, _option("ROWS", "Rows in a micro-batch, on one rank.")],
+    command: Annotated[
+        Names,
+        typer.Argument(
+            metavar="-- CMD...",
+            help="The training command, with {micro_batch}, {accum_steps} and perhaps {ranks}.",
+        ),
+    ] = None,
+    ranks: Annotated[
+        int | None, _option("N", "Fills {ranks} in the accumulated run; the reference gets 1.")
+    ] = None,
+    steps: Annotated[int, _option("N", "Optimizer steps to compare. Left out: 3.")] = 3,
+    reference_micro_batch: Annotated[
+        int | None, _option("ROWS", "Splits the reference too, if the full batch does not fit.")
+    ] = None,
+    timeout: Annotated[float, _option("SECONDS", "The limit for each run. Left out: 600.")] = 600,
+    json_file: JsonFile = None,
+) -> None:
+    """Run an unmodified script as one full batch and as an accumulated one, and compare."""
+    from accum_bench.audit.request import Request
+    from accum_bench.cli.audit import audit_script
+
+    request = Request(
+        command or [], batch, micro_batch, reference_micro_batch, ranks, steps, timeout
+    )
+    raise typer.Exit(audit_script(request, json_file))
 
 
 @app.command(epilog="Example: accum-bench report reports/cpu")

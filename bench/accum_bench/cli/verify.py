@@ -1,7 +1,6 @@
 """accum-bench verify."""
 
 import contextlib
-import json
 import os
 import shlex
 import sys
@@ -11,14 +10,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from accum_bench import machine
+from accum_bench.cli.answer import STATUSES, require_writable, write_json
 from accum_bench.errors import ExitStatus, InputError, unknown
 from accum_bench.living_ranks import RanksFailedError
 
-_STATUSES = {
-    "pass": ExitStatus.DONE,
-    "fail": ExitStatus.CHECK_FAILED,
-    "inconclusive": ExitStatus.INCONCLUSIVE,
-}
 _PARALLEL = ("ddp", "fsdp2")
 _EXAMPLES, _EXAMPLES_ON_RANKS = 50, 25
 
@@ -59,12 +54,10 @@ def verify_strategy(request: Request) -> ExitStatus:
     print(outcome.account(lambda code: shlex.join([*command, "--replay", code])))
     if outcome.verdict and request.ranks == 1 and request.replay is None:
         print("This was one process. Add --ranks 2 to check it under DDP.")
-    if request.json_file is not None:
-        replay = outcome.smallest and outcome.smallest.code
-        answer = outcome.verdict.as_json() | {"cases": outcome.cases, "replay": replay}
-        request.json_file.parent.mkdir(parents=True, exist_ok=True)
-        request.json_file.write_text(json.dumps(answer, indent=2) + "\n", encoding="utf-8")
-    return _STATUSES[outcome.verdict.verdict]
+    replay = outcome.smallest and outcome.smallest.code
+    answer = outcome.verdict.as_json() | {"cases": outcome.cases, "replay": replay}
+    write_json(request.json_file, answer)
+    return STATUSES[outcome.verdict.verdict]
 
 
 def _outcome(request: Request) -> tuple[Any, str]:
@@ -107,5 +100,4 @@ def _require_valid(request: Request) -> None:
     for option in ("ranks", "examples", "timeout"):
         if (value := getattr(request, option)) is not None and not 1 <= value <= 10**6:
             raise InputError(f"--{option} has to be from 1 to 1,000,000, not {value:g}.")
-    if request.json_file is not None and request.json_file.is_dir():
-        raise InputError(f"--json: {request.json_file} is a folder.")
+    require_writable(request.json_file)

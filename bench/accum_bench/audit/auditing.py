@@ -1,0 +1,110 @@
+"""The runs of an audit: two, and more only where those leave a doubt that another can settle."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from accum_bench.audit.concluding import Conclusion, conclude
+from accum_bench.audit.pairs import TOLERANCE, TOLERANCE_IN_16_BITS
+from accum_bench.audit.records import Run, read_run
+from accum_bench.audit.request import Split
+from accum_bench.audit.running import CrashError, Runner
+from accum_bench.errors import InputError
+from accum_impls.verify.faults import Finding
+from accum_impls.verify.verdict import percent, verdict_of
+
+_ROW_ORDERS = ("interleaved", "in_turn", "contiguous")
+_PATTERNLESS = ("unexplained", "batch_coupled")
+_WIDENED = {"off-autocast", "off-16_bits"}
+# A ReLU or a router that rounds the other way moves a gradient by less than this.
+_MOST_FROM_ROUNDING = 0.05
+
+
+def audit(runner: Runner) -> Conclusion:
+    try:
+        conclusion = _Attempt(runner, "float32").conclude()
+    except CrashError as crash:
+        if not crash.marks & _WIDENED:
+            raise
+        runner.say("That crashed in fp32, so both runs get the script's own precision.")
+        return _in_own_precision(runner)
+    verdict = conclusion.verdict
+    is_small = (
+        verdict.error or 0
+    ) < _MOST_FROM_ROUNDING and "saw-batch_norm" not in conclusion.marks
+    return (
+        _confirmed(runner, conclusion) if is_small and verdict.cause in _PATTERNLESS else conclusion
+    )
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    runner: Runner
+    width: str
+
+    def conclude(self) -> Conclusion:
+        request = self.runner.request
+        tolerance = TOLERANCE_IN_16_BITS if self.width == "own" else TOLERANCE
+        reference = self._run(request.reference)
+
+        @cache
+        def is_right_on_one_rank() -> bool:
+            self.runner.say("k equals the number of ranks, so one rank has to tell them apart.")
+            alone = self._run(request.on(1))
+            first = conclude(reference, alone, tolerance, lambda: False).pairs[0]
+            return first.agrees(first.comparison)
+
+        first = conclude(reference, self._run(request.accumulated), tolerance, is_right_on_one_rank)
+        if first.verdict.verdict != "inconclusive" or "saw-draws_on_ranks" not in first.marks:
+            return first
+        for order in _ROW_ORDERS:
+            if f"order-{order}" not in first.marks:
+                self.runner.say("The ranks may share the rows in another order.")
+                accumulated = self._run(request.accumulated, order)
+                other = conclude(reference, accumulated, tolerance, is_right_on_one_rank)
+                if other.verdict.verdict != "inconclusive":
+                    return other
+        return first
+
+    def _run(self, split: Split, row_order: str = "guess") -> Run:
+        run = read_run(self.runner.run(split, width=self.width, row_order=row_order))
+        if self.runner.request.ranks is not None and run.ranks != split.ranks:
+            raise InputError(
+                f"With {{ranks}} = {split.ranks}, the script's process group has {run.ranks}. "
+                "The placeholder has to set the number of processes, as in --nproc-per-node."
+            )
+        return run
+
+
+def _confirmed(runner: Runner, doubted: Conclusion) -> Conclusion:
+    runner.say("A small difference with no pattern may be rounding, so both runs get float64.")
+    seen = f"In fp32 the gradients differ by {percent(doubted.verdict.error or 0)}"
+    try:
+        conclusion = _Attempt(runner, "float64").conclude()
+    except CrashError:
+        finding = Finding(
+            "poor_baseline",
+            f"{seen}, with no pattern. A ReLU that rounds the other way could do that, and the "
+            "script does not run in float64, which would tell.",
+            fix="Try another seed. Rounding moves with it, and a fault stays.",
+        )
+        return replace(doubted, verdict=verdict_of(finding))
+    if not conclusion.verdict:
+        return conclusion
+    note = f"{seen}, which is rounding: the figures here are from float64."
+    notes = (note, *conclusion.verdict.notes)
+    return replace(conclusion, verdict=replace(conclusion.verdict, notes=notes))
+
+
+def _in_own_precision(runner: Runner) -> Conclusion:
+    """It can fail but never pass, since 16 bits hide a small fault."""
+    conclusion = _Attempt(runner, "own").conclude()
+    verdict = conclusion.verdict
+    if verdict or verdict.cause in _PATTERNLESS:
+        finding = Finding(
+            "poor_baseline",
+            f"The script does not run in fp32. In its own precision the gradients differ by "
+            f"{percent(verdict.error or 0)}, where rounding and a fault cannot be told apart.",
+            fix="Audit it with its own options for fp32 and plain attention, or a smaller model.",
+        )
+        return replace(conclusion, verdict=verdict_of(finding))
+    return conclusion

@@ -1,0 +1,56 @@
+"""Puts the probe where the script's Python finds it, and turns trackers off."""
+
+import json
+import os
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+from accum_bench.audit.probe import settings as names
+from accum_bench.audit.probe.settings import Settings
+
+_PROBE = Path(__file__).with_name("probe")
+_TURNED_OFF = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "COMET_MODE": "offline",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+    "NEPTUNE_MODE": "debug",
+    "DISABLE_MLFLOW_INTEGRATION": "TRUE",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "NVIDIA_TF32_OVERRIDE": "0",
+}
+_IN_SCRATCH = ("TMPDIR", "WANDB_DIR", "COMET_OFFLINE_DIRECTORY", "CLEARML_CACHE_DIR", "TRACKIO_DIR")
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
+
+
+def download_caches() -> list[str]:
+    """What a script downloads stays, as it would without an audit."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    named = [Path(os.environ[name]).expanduser() for name in _CACHE_VARIABLES if os.getenv(name)]
+    folders = (each.resolve() for each in (root / "huggingface", root / "torch", *named))
+    return [str(each) for each in folders if not Path.cwd().is_relative_to(each)]
+
+
+def prepare(settings: Settings) -> dict[str, str]:
+    """Fills the run's folder, and returns the script's environment."""
+    folder = Path(settings.folder)
+    for name in (names.MARKS, names.RECORDS, names.COPIES, names.CREATED, names.TEMPORARY):
+        (folder / name).mkdir(parents=True)
+    (folder / names.SETTINGS_FILE).write_text(json.dumps(asdict(settings)), encoding="utf-8")
+    site = folder.parent / "site"
+    if not site.exists():
+        shutil.copytree(_PROBE, site / "_accum_probe", ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copyfile(_PROBE / "bootstrap.py", site / "sitecustomize.py")
+    scratch = folder / names.TEMPORARY
+    return {
+        "PYTHONHASHSEED": "0",  # a vocabulary made from a set has the same order in both runs
+        **os.environ,
+        **_TURNED_OFF,
+        **dict.fromkeys(_IN_SCRATCH, str(scratch)),
+        "MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH")))),
+        names.FOLDER_VARIABLE: settings.folder,
+    }

@@ -1,0 +1,103 @@
+"""Judges one step: first whether the runs can be compared, then what the loop did."""
+
+from collections.abc import Callable
+
+from accum_bench.audit import mismatch
+from accum_bench.audit.pairs import Pair
+from accum_bench.audit.pieces import SUMS_AGREE
+from accum_bench.audit.records import Step, whole
+from accum_impls.verify.diagnosis.evidence import same
+from accum_impls.verify.faults import Finding
+from accum_impls.verify.verdict import percent
+
+_SAME_WEIGHTS = 1e-5
+
+
+def judge(pair: Pair, marks: set[str], is_right_on_one_rank: Callable[[], bool]) -> Finding | None:
+    """None if the gradient is the reference's."""
+    for check in (_incomparable, _stale, _not_finite, _not_synced):
+        if finding := check(pair):
+            return finding
+    if pair.agrees(pair.comparison):
+        return None
+    return mismatch.explain(pair, marks, is_right_on_one_rank)
+
+
+def _incomparable(pair: Pair) -> Finding | None:
+    reference, accumulated = pair.reference.first, pair.accumulated.first
+    if not pair.has_same_parameters:
+        return Finding(
+            "poor_baseline",
+            "The two runs' optimizers hold parameters of other sizes.",
+            fix="Let the placeholders change only how the batch is split.",
+        )
+    if not reference.unclipped.isfinite().all():
+        return Finding(
+            "poor_baseline",
+            "The reference's own gradient is not finite.",
+            fix="Mend the script at the full batch first.",
+        )
+    if same(accumulated.weights, reference.weights, _SAME_WEIGHTS):
+        return None
+    if pair.number == 1:
+        return Finding(
+            "randomness",
+            "The two runs start from different weights.",
+            fix="Give the script a fixed seed that does not depend on the placeholders.",
+        )
+    return Finding(
+        "poor_baseline",
+        "The runs' weights have moved apart, though the learning rate is held at 0.",
+        fix=f"Give --steps {pair.number - 1}, which ends before that.",
+    )
+
+
+def _stale(pair: Pair) -> Finding | None:
+    """Both runs may do it, and then they agree."""
+    stale = [step for step in pair.steps if _never_cleared(step)]
+    if pair.number == 1 or not stale:
+        return None
+    where = "in both runs" if len(stale) == 2 else f"in the {stale[0].split.title} run"
+    return Finding(
+        "stale_gradients",
+        f"The previous step's gradient was never cleared {where}, so this one is added to it.",
+        fix="Call zero_grad() on every optimizer after its step.",
+    )
+
+
+def _never_cleared(step: Step) -> bool:
+    return bool(step.first.passes) and all(each.found_a_gradient for each in step.first.passes)
+
+
+def _not_finite(pair: Pair) -> Finding | None:
+    if all(share.at_step.isfinite().all() for share in pair.accumulated.shares):
+        return None
+    if pair.same_samples is False:
+        return mismatch.different_samples(pair)
+    which = ""
+    for share in pair.accumulated.shares:
+        for position, each in enumerate(share.passes):
+            if not which and each.sketch is not None and not each.sketch.isfinite().all():
+                on_rank = f" of rank {share.rank}" * (share.ranks > 1)
+                is_empty = any(entry["count"] == 0 for entry in each.cross_entropies)
+                which = f" It starts with micro-batch {position + 1}{on_rank}"
+                which += ", which has no targets." if is_empty else "."
+    return Finding("non_finite", f"The gradient is not finite, where the reference's is.{which}")
+
+
+def _not_synced(pair: Pair) -> Finding | None:
+    first, *others = pair.accumulated.shares
+    if not all(
+        each.sizes == first.sizes and same(each.weights, first.weights, _SAME_WEIGHTS)
+        for each in others
+    ):
+        return Finding(
+            "poor_baseline",
+            "The ranks hold different weights, so they are not copies of one model.",
+            fix="Wrap the model in DDP, or apply fully_shard to one that every rank built alike.",
+        )
+    own = whole(first.at_step)
+    if all(same(whole(each.at_step), own, SUMS_AGREE) for each in others):
+        return None
+    apart = max(((whole(each.at_step) - own).norm() / own.norm()).item() for each in others)
+    return Finding("not_synced", f"The ranks end with different gradients, {percent(apart)} apart.")

@@ -1,0 +1,177 @@
+"""Why two gradients differ. The loop is blamed only where the samples are shown to be the same."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from accum_bench.audit import pieces as evidence
+from accum_bench.audit.naming import name_weights
+from accum_bench.audit.pairs import TOLERANCE, Pair
+from accum_bench.audit.records import Step, whole
+from accum_impls.verify.diagnosis.evidence import multiple
+from accum_impls.verify.faults import Finding
+
+NO_WEIGHTING = "No weighting of the micro-batches gives the reference's gradient"
+_BATCH_NORM = "BatchNorm normalises each micro-batch with its own statistics."
+# What a fit may leave over where the fingerprints vouch for the samples: ReLUs on their kinks.
+_LOOSEST_FIT = 0.01
+
+
+def explain(pair: Pair, marks: set[str], is_right_on_one_rank: Callable[[], bool]) -> Finding:
+    if finding := _lost_with_the_epoch(pair):
+        return finding
+    if pair.same_samples is not False and (finding := _clipped_early(pair)):
+        return finding
+    if finding := _by_weights(pair, marks, is_right_on_one_rank):
+        also = f" Also, {_BATCH_NORM}" * ("saw-batch_norm" in marks)
+        return _clipped_early(pair) or replace(finding, explanation=finding.explanation + also)
+    if not pair.same_samples:
+        return different_samples(pair)
+    if "saw-batch_norm" in marks:
+        return Finding(
+            "batch_coupled",
+            _BATCH_NORM,
+            fix="Use GroupNorm or LayerNorm, or put the BatchNorm layers in eval mode.",
+        )
+    if _is_unsure_of_draws(marks):
+        return Finding(
+            "randomness",
+            "The gradients differ, and the script draws random numbers that the probe may not have "
+            "given to the same rows in both runs.",
+            fix="Turn that noise or augmentation off for the audit.",
+        )
+    return _without_weights(pair, marks)
+
+
+def different_samples(pair: Pair) -> Finding:
+    (reference, accumulated), split = (step.rows for step in pair.steps), pair.accumulated.split
+    if pair.same_samples is None:
+        text = "The gradients differ, and the probe saw no inputs to tell whether the rows do."
+        return Finding("different_samples", text, fix="Call the model as a torch.nn.Module.")
+    earlier = f" Or give --steps {pair.number - 1}, which ends before that." * (pair.number > 1)
+    if reference == accumulated:
+        return Finding(
+            "different_samples",
+            f"Both runs used {reference} rows, but not the same ones.",
+            fix="Draw the rows in an order that does not depend on the split, and turn off what "
+            f"mixes them, such as mixup.{earlier}",
+        )
+    fix = "{micro_batch} has to set the rows of one forward pass on one rank, and {accum_steps} "
+    fix += "the passes in a step."
+    if pair.number > 1:
+        fix = "If an epoch ends here, see what drop_last and the sampler's padding do to its rows."
+    elif len(pair.accumulated.first.passes) == 1 < split.accum_steps:
+        fix += " If they do, the loop steps too early, as `i % k == 0` does where i starts at 0."
+    text = f"The reference used {reference} rows, and the accumulated run {accumulated}."
+    return Finding("different_samples", text, fix=fix + earlier)
+
+
+def dropped_window(rows: int) -> Finding:
+    return Finding(
+        "short_window",
+        f"The reference stepped on the epoch's last {rows} rows, and the accumulated run did not.",
+        fix="Also step after the epoch's last micro-batch, and divide by what that window holds.",
+    )
+
+
+def _lost_with_the_epoch(pair: Pair) -> Finding | None:
+    """Here the rows differ because of the fault. The steps before have agreed."""
+    step, reference = pair.accumulated, pair.reference
+    if pair.number == 1 or step.rows <= reference.rows:
+        return None
+    later = step.first.passes[1:]
+    if step.rows > pair.full_rows and later and all(each.found_a_gradient for each in later):
+        return replace(
+            dropped_window(reference.rows),
+            explanation=f"{step.rows - pair.full_rows} rows that were left at the epoch's end got "
+            f"no step of their own, and went into the next epoch's first, which has {step.rows}.",
+        )
+    # Up to a micro-batch for each rank may be a sampler's padding.
+    padding = step.split.micro_batch * len(step.shares) - 1 if len(step.shares) > 1 else 0
+    if pair.is_short and step.rows >= pair.full_rows > reference.rows + padding:
+        return dropped_window(reference.rows)
+    return None
+
+
+def _clipped_early(pair: Pair) -> Finding | None:
+    for share in pair.accumulated.shares:
+        early = [c for c in share.clips if c["bites"] and c["after_passes"] < len(share.passes)]
+        if early:
+            return Finding(
+                "clipped_per_micro_batch",
+                f"The running sum was clipped to {early[0]['limit']:g} inside the window, after "
+                f"{len(early)} of its first {len(share.passes) - 1} backward passes.",
+            )
+    return None
+
+
+def _is_unsure_of_draws(marks: set[str]) -> bool:
+    return bool(marks & {"saw-late_draws", "saw-draws_on_ranks"})
+
+
+def _by_weights(
+    pair: Pair, marks: set[str], is_right_on_one_rank: Callable[[], bool]
+) -> Finding | None:
+    """An exact fit is its own proof that the rows are the same."""
+    right, observed = map(whole, pair.gradients)
+    pieces = evidence.pieces_of(pair.accumulated, pair.reference)
+    if not pieces or (pair.same_samples is False and pair.reference.rows != pair.accumulated.rows):
+        return None
+    is_vouched_for = pair.same_samples and not _is_unsure_of_draws(marks)
+    loosest = max(_LOOSEST_FIT, pair.tolerance) if is_vouched_for else TOLERANCE / 5
+    fit = max(min(pair.error / 20, loosest), TOLERANCE / 20)
+    routes = (
+        evidence.by_cross_entropy(pieces, pair.steps, right, observed)
+        if pair.same_samples
+        else None,
+        evidence.by_fit(pieces, right, observed, fit),
+        evidence.by_factor(pieces, right, observed, fit),
+    )
+    for tolerance in (TOLERANCE / 5, fit):
+        findings = [
+            name_weights(weighed, pair.steps, tolerance, is_right_on_one_rank)
+            for weighed in filter(None, routes)
+        ]
+        if named := [each for each in findings if each and each.cause != "unexplained"]:
+            return named[0]
+    return next(filter(None, findings), None)
+
+
+def _without_weights(pair: Pair, marks: set[str]) -> Finding:
+    if not evidence.is_a_plain_sum(pair.accumulated):
+        return _changed_on_the_way(pair)
+    if _has_a_class_for_each_row(pair):
+        why = "each row's negatives are the other rows of its micro-batch"
+    elif pair.reference.passes[0].terms <= 1:
+        why = "the rows of a micro-batch interact, in the model or in the loss"
+    elif "saw-routing" in marks:
+        why = "the loss has a further term and the model a router, as with a balance loss"
+    else:
+        return Finding(
+            "unexplained",
+            f"{NO_WEIGHTING}. The loss is a sum of {pair.reference.passes[0].terms} terms.",
+            fix="Give each term its own count for the whole window, and look for one in which "
+            "rows interact.",
+        )
+    return Finding("batch_coupled", f"{NO_WEIGHTING}: {why}.")
+
+
+def _changed_on_the_way(pair: Pair) -> Finding:
+    """For micro-batches that are too many or too alike for a fit."""
+    later = pair.accumulated.first.passes[1:]
+    observed = whole(pair.accumulated.first.unclipped)
+    last = later[-1].sketch if later else None
+    if last is not None and multiple(observed, last.double(), evidence.SUMS_AGREE):
+        return Finding("gradients_lost", "Only the last micro-batch left its gradient.")
+    return Finding(
+        "unexplained",
+        "The rows are the same, but the gradient is neither the reference's nor a sum of what the "
+        "backward passes added.",
+        fix="Look at what changes .grad between backward and the step.",
+    )
+
+
+def _has_a_class_for_each_row(pair: Pair) -> bool:
+    def classes(step: Step) -> set[int]:
+        return {entry["classes"] for each in step.passes for entry in each.cross_entropies}
+
+    return classes(pair.reference) != classes(pair.accumulated)

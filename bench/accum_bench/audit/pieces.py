@@ -1,0 +1,130 @@
+"""How much each micro-batch counted for, against how much it should have.
+
+Three kinds of evidence can tell: the weight that each cross-entropy got in backward, a fit of the
+reference's gradient to the micro-batches' own, and a plain factor between the two gradients.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from accum_bench.audit.records import Pass, Step, whole
+from accum_impls.verify.diagnosis.evidence import least_squares, multiple, over, same
+
+# Sums of the same numbers in another order, after a GPU's reductions and a sketch.
+SUMS_AGREE = 1e-4
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One micro-batch. `got` and `due` are what its `gradient` was and should be multiplied by."""
+
+    rank: int
+    position: int
+    rows: int
+    count: float | None
+    gradient: Tensor | None
+    got: float = 1
+    due: float = 1
+
+
+def pieces_of(step: Step, reference: Step) -> list[Piece]:
+    """A script may run several backward passes for each micro-batch, or one for all."""
+    each_has = max(len(reference.first.passes) // reference.split.accum_steps, 1)
+    pieces = []
+    for share in step.shares:
+        rows, passes = share.rows_by_pass(), share.passes
+        size = each_has if len(passes) % each_has == 0 else 1
+        groups = [slice(start, start + size) for start in range(0, len(passes), size)]
+        if len(groups) == 1 < step.split.accum_steps and len(rows[0]) != 1:
+            k = len(rows[0]) or step.split.accum_steps
+            counts = [each["count"] for each in reversed(passes[0].cross_entropies)]
+            pieces += [
+                Piece(share.rank, i, rows[0][i] if rows[0] else 1, count, None)
+                for i, count in enumerate(counts if len(counts) == k else [None] * k)
+            ]
+            continue
+        pieces += [
+            Piece(share.rank, position, sum(rows[group][0]) or 1, *_merged(passes[group]))
+            for position, group in enumerate(groups)
+        ]
+    return pieces
+
+
+def _merged(passes: list[Pass]) -> tuple[float | None, Tensor | None]:
+    entropies = [entry for each in passes for entry in each.cross_entropies]
+    sketches = [each.sketch.double() for each in passes if each.sketch is not None]
+    return (
+        entropies[0]["count"] if len(entropies) == 1 else None,
+        torch.stack(sketches).sum(0) if len(sketches) == len(passes) else None,
+    )
+
+
+def target_weights(step: Step, observed: Tensor) -> list[tuple[float, float]] | None:
+    """Each cross-entropy's count, and what its sum was multiplied by on the way to `observed`."""
+    summed = step.summed_passes()
+    factor = None if summed is None else multiple(observed, summed, SUMS_AGREE)
+    entries = [entry for each in step.passes for entry in reversed(each.cross_entropies)]
+    if factor is None or not entries or any(entry["weight"] is None for entry in entries):
+        return None
+    return [(entry["count"], entry["weight"] * factor / len(step.shares)) for entry in entries]
+
+
+def by_cross_entropy(
+    pieces: list[Piece], steps: tuple[Step, Step], right: Tensor, observed: Tensor
+) -> list[Piece] | None:
+    reference, accumulated = steps
+    theirs, ours = target_weights(reference, right), target_weights(accumulated, observed)
+    if theirs is None or ours is None or len(ours) != len(pieces):
+        return None
+    total = sum(count for count, _ in ours)
+    due = theirs[0][1] if len(theirs) == 1 else over(1, total)
+    if not (due and total and abs(sum(count for count, _ in theirs) - total) <= 1e-6 * total):
+        return None
+    return [
+        replace(piece, count=count, gradient=None, got=weight, due=due)
+        for piece, (count, weight) in zip(pieces, ours, strict=True)
+    ]
+
+
+def fitted(pieces: list[Piece], target: Tensor, tolerance: float) -> list[float] | None:
+    """The weights that make the micro-batches' gradients into `target`, if any do."""
+    vectors = [piece.gradient for piece in pieces if piece.gradient is not None]
+    # In a model of a few parameters, any vector is such a sum.
+    if len(vectors) < len(pieces) or target.count_nonzero() < len(pieces) + 2:
+        return None
+    weights = least_squares(vectors, target)
+    if weights is None:
+        return None
+    made = torch.stack(vectors, 1) @ torch.tensor(weights, dtype=torch.float64)
+    return weights if same(made, target, tolerance) else None
+
+
+def by_fit(
+    pieces: list[Piece], right: Tensor, observed: Tensor, tolerance: float
+) -> list[Piece] | None:
+    due = fitted(pieces, right, tolerance)
+    got = fitted(pieces, observed, SUMS_AGREE) if observed.any() else [0.0] * len(pieces)
+    if due is None or got is None:
+        return None
+    weighed = [replace(p, got=a, due=c) for p, a, c in zip(pieces, got, due, strict=True)]
+    # One that the reference has no use for is other data.
+    with_gradient = [
+        each.due for each in weighed if each.gradient is not None and each.gradient.any()
+    ]
+    return weighed if min(with_gradient) > 1e-4 * max(with_gradient) else None
+
+
+def by_factor(
+    pieces: list[Piece], right: Tensor, observed: Tensor, tolerance: float
+) -> list[Piece] | None:
+    factor = multiple(observed, right, tolerance)
+    if factor is None or right.count_nonzero() < 2:
+        return None
+    return [replace(each, gradient=None, got=factor * each.rows, due=each.rows) for each in pieces]
+
+
+def is_a_plain_sum(step: Step) -> bool:
+    summed = step.summed_passes()
+    return summed is not None and bool(multiple(whole(step.first.unclipped), summed, SUMS_AGREE))

@@ -1,0 +1,70 @@
+"""Where in its loop the script is. Every part of the probe reads this."""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from .settings import mark
+
+_OWN_FOLDER = os.path.dirname(__file__)
+
+
+@dataclass
+class Position:
+    has_optimizer: bool = False
+    steps: int = 0  # of the optimizer that stepped first
+    in_forward: bool = False
+    awaits_backward: bool = False
+    running_pass: dict[str, Any] | None = None  # the backward pass that is being recorded
+    in_loader: bool = False
+    sample: int | None = None  # a key of the dataset's row that is being read
+    collating: list[int] | None = None  # those of the rows that are being put together
+    draws_in_scope: Counter[str] | None = None  # by place, in this forward pass or fetch
+    sample_streams: dict[Any, Any] = field(default_factory=dict)
+    has_distributed_sampler: bool = False
+
+    def note_draw(self) -> None:
+        """A draw that comes after the model's inputs cannot be seen in their fingerprint."""
+        if not self.in_loader and (self.awaits_backward or self.running_pass is not None):
+            mark("saw-late_draws")
+
+
+position = Position()
+
+
+@contextmanager
+def being(**fields: Any) -> Iterator[None]:
+    before = {name: getattr(position, name) for name in fields}
+    vars(position).update(fields)
+    try:
+        yield
+    finally:
+        vars(position).update(before)
+
+
+def place_of_call() -> str:
+    """The nearest line outside the probe and torch."""
+    torch = sys.modules.get("torch")
+    skipped = (_OWN_FOLDER, torch.__path__[0] + os.sep) if torch else (_OWN_FOLDER,)
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(skipped):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def key_of(*parts: object) -> int:
+    """The same in every process, unlike hash()."""
+    return zlib.crc32(repr(parts).encode())
+
+
+def rank_and_ranks() -> tuple[int, int]:
+    dist = sys.modules["torch"].distributed
+    running = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if running else (0, 1)

@@ -1,0 +1,41 @@
+"""What the auditor tells the probe, and the marks that the probe leaves for it."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cache
+
+FOLDER_VARIABLE = "ACCUM_BENCH_PROBE"
+SETTINGS_FILE = "settings.json"
+# Subfolders of a run's folder.
+MARKS, RECORDS, COPIES, CREATED, TEMPORARY = "marks", "records", "copies", "created", "tmp"
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: str
+    auditor_pid: int
+    steps: int
+    batch: int
+    micro_batch: int
+    accum_steps: int
+    row_counts: list[int]  # the sizes that a batch has in either run
+    across_ranks: bool  # whether the two runs have different numbers of ranks
+    row_order: str  # how ranks share a step's rows: guess, interleaved, in_turn or contiguous
+    width: str  # float32, float64, or own to leave the script's precision alone
+    caches: list[str]  # folders that the guard leaves alone
+
+
+@cache
+def settings() -> Settings:
+    with open(os.path.join(os.environ[FOLDER_VARIABLE], SETTINGS_FILE), encoding="utf-8") as file:
+        return Settings(**json.load(file))
+
+
+@cache
+def mark(name: str) -> None:
+    """An empty file, which outlives a crash and needs no lock between ranks."""
+    with open(os.path.join(settings().folder, MARKS, name), "w"):
+        pass

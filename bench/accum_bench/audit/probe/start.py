@@ -1,0 +1,54 @@
+"""The probe's entry point, in every Python process of the audited command."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import traceback
+from typing import Any
+
+from . import guard, host_draws, uploads
+from .patching import on_import
+from .settings import mark, settings
+
+
+def start() -> None:
+    try:
+        mark("loaded")
+        _watch_the_auditor()
+        os.register_at_fork(after_in_child=_watch_the_auditor)
+        guard.install()
+        uploads.install()
+        host_draws.install()
+        on_import("torch", _enter_torch)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # Python would go on, and run the script with no guard
+
+
+def _enter_torch(_: Any) -> None:
+    from . import draws, forwards, loaders, losses, passes, precision, steps, switches
+
+    for part in (precision, switches, draws, loaders, forwards, losses, passes, steps):
+        part.install()
+    mark("torch")
+
+
+def _watch_the_auditor() -> None:
+    """An auditor that was killed outright cannot stop the script."""
+
+    def watch() -> None:
+        while _is_alive(settings().auditor_pid):
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="accum-bench", daemon=True).start()
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()[0] != b"Z"
+    except (FileNotFoundError, ProcessLookupError, IndexError):
+        return not os.path.isdir("/proc/self")

@@ -1,0 +1,124 @@
+"""What the user asked for, and the two splits of the batch that follow from it."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from accum_bench.errors import InputError
+
+EXAMPLE = (
+    "accum-bench audit --batch 16 --micro-batch 4 -- "
+    "python train.py --bs {micro_batch} --ga {accum_steps}"
+)
+_MEANINGS = {
+    "{micro_batch}": "the rows of one forward pass",
+    "{accum_steps}": "the number of micro-batches in a step",
+    "{ranks}": "the number of processes",
+}
+_PYTHON = re.compile(r"python[\d.]*")
+_SKIPS_SITECUSTOMIZE = re.compile(r"-[bBdiOPqsuv]*[ISE][A-Za-z]*")
+
+
+@dataclass(frozen=True)
+class Split:
+    title: str
+    micro_batch: int
+    accum_steps: int
+    ranks: int
+
+    def __str__(self) -> str:
+        on_ranks = f" on each of {self.ranks} ranks" * (self.ranks > 1)
+        rows = f"{self.micro_batch} row{'s' * (self.micro_batch > 1)}"
+        return f"{self.accum_steps} × {rows}{on_ranks}"
+
+
+@dataclass(frozen=True)
+class Request:
+    command: list[str]
+    batch: int
+    micro_batch: int
+    reference_micro_batch: int | None = None
+    ranks: int | None = None
+    steps: int = 3
+    timeout: float = 600
+
+    @property
+    def reference(self) -> Split:
+        rows = self.reference_micro_batch or self.batch
+        return Split("reference", rows, self.batch // rows, 1)
+
+    @property
+    def accumulated(self) -> Split:
+        return self.on(self.ranks or 1)
+
+    def on(self, ranks: int) -> Split:
+        accum_steps = self.batch // (self.micro_batch * ranks)
+        return Split("accumulated", self.micro_batch, accum_steps, ranks)
+
+    def command_for(self, split: Split) -> list[str]:
+        """Other braces, as in JSON, stay as they are."""
+        pattern = re.compile("|".join(map(re.escape, _MEANINGS)))
+        return [
+            pattern.sub(lambda found: str(getattr(split, found[0][1:-1])), argument)
+            for argument in self.command
+        ]
+
+    def require_valid(self) -> None:
+        self._require_numbers()
+        self._require_command()
+
+    def _require_numbers(self) -> None:
+        for name in ("batch", "micro_batch", "reference_micro_batch", "ranks", "steps", "timeout"):
+            if (value := getattr(self, name)) is not None and not 1 <= value <= 10**9:
+                raise InputError(f"--{name.replace('_', '-')} has to be at least 1, not {value:g}.")
+        ranks = self.ranks or 1
+        if self.batch % (self.micro_batch * ranks):
+            on_ranks = f" on each of {ranks} ranks" * (ranks > 1)
+            raise InputError(
+                f"--batch {self.batch} does not divide into micro-batches of {self.micro_batch}"
+                f"{on_ranks}. It has to be a multiple of {self.micro_batch * ranks}."
+            )
+        if self.batch % self.reference.micro_batch:
+            raise InputError(
+                f"--batch {self.batch} does not divide into micro-batches of "
+                f"{self.reference_micro_batch}, which --reference-micro-batch asks for."
+            )
+        if ranks == 1 and self.micro_batch == self.reference.micro_batch:
+            other = "--reference-micro-batch" if self.reference_micro_batch else "--batch"
+            raise InputError(f"--micro-batch equals {other}, so both runs would be the same.")
+
+    def _require_command(self) -> None:
+        if not self.command:
+            raise InputError(f"Give the training command after --, as in: {EXAMPLE}")
+        for placeholder, meaning in _MEANINGS.items():
+            is_there = any(placeholder in argument for argument in self.command)
+            if not is_there and (placeholder != "{ranks}" or (self.ranks or 1) > 1):
+                raise InputError(
+                    f"The command lacks the placeholder {placeholder}. Put it where the command "
+                    f"takes {meaning}."
+                )
+            if is_there and placeholder == "{ranks}" and self.ranks is None:
+                raise InputError("The command has the placeholder {ranks}, so it needs --ranks.")
+        program = self.command[0]
+        if shutil.which(program) is None:
+            hint = ""
+            if program.endswith(".py"):
+                hint = f" For a script, write: python {program}"
+            elif " " in program or "=" in program:
+                hint = " No shell reads the command: leave it unquoted, and set variables with env."
+            raise InputError(f"There is no program {program!r} to run.{hint}")
+        self._require_a_probe()
+
+    def _require_a_probe(self) -> None:
+        """Or the script would start with no guard."""
+        follows_python = False
+        for argument in self.command:
+            if follows_python and _SKIPS_SITECUSTOMIZE.fullmatch(argument):
+                raise InputError(
+                    f"With {argument}, Python never loads the probe, which comes through "
+                    "PYTHONPATH and sitecustomize. Leave that option out."
+                )
+            is_option = argument.startswith("-") and argument not in ("-m", "-c")
+            is_python = _PYTHON.fullmatch(Path(argument).name) is not None
+            follows_python = is_python or (follows_python and is_option)

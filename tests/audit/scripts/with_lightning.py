@@ -1,0 +1,37 @@
+"""Lightning divides each mean by k, which is right only for equal lengths."""
+
+import os
+
+import lightning
+import torch
+from common import DEVICE, MICRO_BATCH, WORDS, K, LanguageModel, collate, targets_in, token_rows
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = LanguageModel()
+
+    def training_step(self, batch):
+        return self.model(**batch) / targets_in(batch)
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+
+rows = token_rows(26 if "short_epoch" in WORDS else 96)
+trainer = lightning.Trainer(
+    accelerator=DEVICE,
+    devices=int(os.environ.get("DEVICES", "1")),
+    precision="16-mixed" if DEVICE == "cuda" else "bf16-mixed",
+    accumulate_grad_batches=K,
+    gradient_clip_val=0.05,
+    max_epochs=3,
+)
+loaders = [
+    torch.utils.data.DataLoader(rows, MICRO_BATCH, each, collate_fn=collate)
+    for each in (True, False)
+]
+trainer.fit(Module(), *loaders)
