@@ -81,6 +81,8 @@ def _confirmed(runner: Runner, doubted: Conclusion) -> Conclusion:
     try:
         conclusion = _Attempt(runner, "float64").conclude()
     except CrashError:
+        if _has_one_culprit(doubted):
+            return doubted
         finding = Finding(
             "poor_baseline",
             f"{seen}, with no pattern. A ReLU that rounds the other way could do that, and the "
@@ -93,6 +95,19 @@ def _confirmed(runner: Runner, doubted: Conclusion) -> Conclusion:
     note = f"{seen}, which is rounding: the figures here are from float64."
     notes = (note, *conclusion.verdict.notes)
     return replace(conclusion, verdict=replace(conclusion.verdict, notes=notes))
+
+
+def _has_one_culprit(conclusion: Conclusion) -> bool:
+    """Rounding strikes elsewhere in each step. A fault can single out a parameter, as a router."""
+    culprits = [
+        {
+            name
+            for name, error in pair.comparison.worst(pair.tolerance, most=1000).items()
+            if error > max(_MOST_FROM_ROUNDING, 10 * pair.error)
+        }
+        for pair in conclusion.pairs
+    ]
+    return len(culprits) > 1 and bool(set.intersection(*culprits))
 
 
 def _in_own_precision(runner: Runner) -> Conclusion:

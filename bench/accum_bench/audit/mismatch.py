@@ -101,6 +101,9 @@ def _clipped_early(pair: Pair) -> Finding | None:
                 f"The running sum was clipped to {early[0]['limit']:g} inside the window, after "
                 f"{len(early)} of its first {len(share.passes) - 1} backward passes.",
             )
+    if norm := evidence.clipped_by_hand(pair.accumulated, pair.reference):
+        text = f"The script's own code clipped the gradient to about {norm:.2g} inside the window."
+        return Finding("clipped_per_micro_batch", text)
     return None
 
 

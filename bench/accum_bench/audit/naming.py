@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from accum_bench.audit.pieces import Piece
+from accum_bench.audit.pieces import Piece, padded
 from accum_bench.audit.records import Step
 from accum_impls.verify.diagnosis import weightings
 from accum_impls.verify.diagnosis.evidence import Column, combine, over, table
@@ -56,11 +56,11 @@ def _sample(pieces: list[Piece], tolerance: float, *, counted: bool) -> _Sample:
     total = sum(counts)
     columns = []
     for number, (piece, count) in enumerate(zip(pieces, counts, strict=True)):
-        gradient = torch.zeros(BUCKETS, dtype=torch.float64)
         if piece.gradient is None:  # only its weight is known, so any direction of its own will do
+            gradient = torch.zeros(BUCKETS, dtype=torch.float64)
             gradient[number] = count
         else:
-            gradient[: len(piece.gradient)] = piece.gradient * piece.due * total
+            gradient = padded(piece.gradient) * piece.due * total
         columns.append(Column(piece.rank, piece.position, "loss", count, piece.rows, 0, gradient))
     observed = combine(columns, [over(each.got, each.due * total) for each in pieces])
     return _Sample(columns, observed, tolerance)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from accum_bench.audit.records import Pass, Step, whole
-from accum_impls.verify.diagnosis.evidence import least_squares, multiple, over, same
+from accum_impls.verify.diagnosis.clipping import clip_norm
+from accum_impls.verify.diagnosis.evidence import Column, least_squares, multiple, over, same
+from accum_impls.verify.sketch import BUCKETS
 
 # Sums of the same numbers in another order, after a GPU's reductions and a sketch.
 SUMS_AGREE = 1e-4
@@ -123,6 +125,26 @@ def by_factor(
     if factor is None or right.count_nonzero() < 2:
         return None
     return [replace(each, gradient=None, got=factor * each.rows, due=each.rows) for each in pieces]
+
+
+def clipped_by_hand(step: Step, reference: Step) -> float | None:
+    """The norm, if the weights are those that clipping the running sum leaves."""
+    pieces = pieces_of(step, reference)
+    got = fitted(pieces, whole(step.first.unclipped), SUMS_AGREE) if pieces else None
+    if got is None or max(got) - min(got) < 100 * SUMS_AGREE * max(got):
+        return None
+    k = len(pieces) / len(step.shares)
+    columns = [
+        Column(each.rank, each.position, "loss", 1, each.rows, 0, k * padded(each.gradient))
+        for each in pieces
+        if each.gradient is not None
+    ]
+    return clip_norm(columns, [weight / k for weight in got], SUMS_AGREE)
+
+
+def padded(sketch: Tensor) -> Tensor:
+    """To the length of the verifier's sketches."""
+    return torch.nn.functional.pad(sketch, (0, BUCKETS - len(sketch)))
 
 
 def is_a_plain_sum(step: Step) -> bool:

@@ -42,9 +42,9 @@ def denominator_of(step: Step) -> Denominator | None:
         for forward in each.forwards:
             seen.update(forward["counts"])
     suspects = {
-        **seen,
         "one more for each row, as counting before the shift gives": count + step.rows,
         "one less for each row, as shifting twice gives": count - step.rows,
+        **seen,
     }
     return Denominator(1 / used[0], count, step.rows, suspects)
 

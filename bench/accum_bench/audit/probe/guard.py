@@ -39,6 +39,7 @@ def install() -> None:
     sys.addaudithook(_refuse_what_slipped_past)
     on_import("torch", _guard_torch_save)
     on_import("safetensors", lambda module: _guard_writer(module, "serialize_file", "filename"))
+    on_import("tokenizers", lambda module: _guard_writer(module.Tokenizer, "save", "path"))
 
 
 class _Guarded:
