@@ -27,14 +27,16 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run pytest. The tests marked `gpu` are skipped where there is none."""
-    _install(session, "dev", "hf")
-    session.run("pytest", *session.posargs)
+    _install(session, "dev", "frameworks")
+    # Most of the time goes into starting Python, which two workers do side by side.
+    options = ["--numprocesses=2", "--dist=loadfile"]
+    session.run("pytest", *options, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session
 def gpu(session: nox.Session) -> None:
     """Run the tests marked `gpu`, and fail where there is none."""
-    _install(session, "dev", "hf")
+    _install(session, "dev", "frameworks")
     session.run("pytest", "-m", "gpu", "--require-gpu", *session.posargs)
 
 
@@ -51,6 +53,13 @@ def calibrate(session: nox.Session) -> None:
     """Measure the verifier's false alarms and catches, and write a report under results/."""
     _install(session)
     session.run("python", "-m", "accum_bench.calibration", *session.posargs)
+
+
+@nox.session
+def audit_cost(session: nox.Session) -> None:
+    """Time an audit against its runs without the probe. Give sizes, such as 1M 135M."""
+    _install(session, "hf")
+    session.run("python", "bench/audit_cost/measure.py", *session.posargs)
 
 
 @nox.session

@@ -1,6 +1,7 @@
 """A tensor of any size as a short vector, with its linear relations intact.
 
-It is the verifier's sketch for one tensor at a time, which may be a shard.
+Unlike the verifier's sketch it takes one tensor at a time, which may be a shard, and its lengths
+are good enough to be reported.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from torch import Tensor
 
 # Primes, so that the columns of a weight matrix do not all land in the same buckets.
 _BUCKETS = (2039, 1021, 509, 251, 127, 61, 31)
+_TILE = 61
 _NUMBERS_FOR_A_GRADIENT = 800_000
 _real_randint = torch.randint  # this module is imported before anything is replaced
 
@@ -25,33 +27,41 @@ def buckets_for(tensors: int) -> int:
 
 def fold(tensor: Tensor, key: int, buckets: int) -> Tensor:
     """The last number is the squared norm. For a DTensor this is a collective."""
+    with torch.autocast(tensor.device.type, enabled=False):
+        return _fold(tensor, key, buckets)
+
+
+def _fold(tensor: Tensor, key: int, buckets: int) -> Tensor:
     local, start, groups = _own_part(tensor.detach())
     local = local.to_dense() if local.is_sparse else local
     flat = (torch.view_as_real(local) if local.is_complex() else local).reshape(-1)
     flat = flat if flat.element_size() >= 4 else flat.float()
-    # Tensors start in different buckets, so that their sketches can be added.
-    start += key * 631 % buckets
-    signs = _signs(key, 2 * tensor.numel() // buckets + 3).to(flat)
-    folded = flat.new_zeros(buckets + 1)
-    stretch, offset = divmod(start, buckets)
-    head = min(buckets - offset, len(flat))
-    whole, tail = divmod(len(flat) - head, buckets)
-    folded[offset : offset + head] = signs[stretch] * flat[:head]
+    # First whole stretches get a sign each, in one pass. Then each number of their sum gets one.
+    width = _TILE * buckets
+    start += key * 7919 % width  # tensors start in different buckets, so that sketches can be added
+    signs = _signs(key, 2 * tensor.numel() // width + 3, flat.device).to(flat.dtype)
+    stretch, offset = divmod(start, width)
+    head = min(width - offset, len(flat))
+    whole, tail = divmod(len(flat) - head, width)
+    summed = flat.new_zeros(width)
+    summed[offset : offset + head] = signs[stretch] * flat[:head]
     if whole:
-        middle = flat[head : head + whole * buckets].view(whole, buckets)
-        folded[:buckets] += (signs[stretch + 1 : stretch + 1 + whole] @ middle).to(flat)
+        middle = flat[head : head + whole * width].view(whole, width)
+        summed += signs[stretch + 1 : stretch + 1 + whole] @ middle
     if tail:
-        folded[:tail] += signs[stretch + 1 + whole] * flat[-tail:]
-    folded[buckets] = torch.linalg.vector_norm(flat) ** 2
+        summed[:tail] += signs[stretch + 1 + whole] * flat[-tail:]
+    sketch = (summed * _signs(-1, width, flat.device)).view(_TILE, buckets).sum(0)
+    folded = torch.cat([sketch, torch.linalg.vector_norm(flat)[None] ** 2])
     for group in groups:
         dist.all_reduce(folded, group=group)
     return folded
 
 
 @cache
-def _signs(key: int, count: int) -> Tensor:
+def _signs(key: int, count: int, device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(key)
-    return 2 * _real_randint(2, (count,), generator=generator, device="cpu", dtype=torch.int8) - 1
+    coins = _real_randint(2, (count,), generator=generator, device="cpu", dtype=torch.int8)
+    return (2 * coins - 1).to(device)
 
 
 def _own_part(tensor: Any) -> tuple[Tensor, int, list[Any]]:

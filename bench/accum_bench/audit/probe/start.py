@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import threading
 import time
 import traceback
@@ -10,7 +12,7 @@ from typing import Any
 
 from . import guard, host_draws, uploads
 from .patching import on_import
-from .settings import mark, settings
+from .settings import FOLDER_VARIABLE, mark, settings
 
 
 def start() -> None:
@@ -41,9 +43,19 @@ def _watch_the_auditor() -> None:
     def watch() -> None:
         while _is_alive(settings().auditor_pid):
             time.sleep(0.5)
-        os._exit(1)
+        _kill_the_run()
 
     threading.Thread(target=watch, name="accum-bench", daemon=True).start()
+
+
+def _kill_the_run() -> None:
+    """Its processes all have this variable, also those that are not Python."""
+    own = os.fsencode(f"{FOLDER_VARIABLE}={settings().folder}")
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+            if own in file.read().split(b"\0") and int(pid) != os.getpid():
+                os.kill(int(pid), signal.SIGKILL)
+    os._exit(1)
 
 
 def _is_alive(pid: int) -> bool:

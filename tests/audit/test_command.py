@@ -1,0 +1,85 @@
+"""The command as a user meets it."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from accum_bench.audit.request import Request
+from accum_bench.cli.audit import audit_script
+from accum_bench.errors import InputError
+
+pytestmark = pytest.mark.timeout(200)
+
+ROOT = Path(__file__).parents[2]
+SPLIT = ["{micro_batch}", "{accum_steps}"]
+
+
+def without_figures(text):
+    return re.sub(r"\s+", " ", re.sub(r"\d[\d.]*(e-\d+|%)?", "N", text)).strip()
+
+
+@pytest.mark.parametrize(("name", "status"), [("faulty", 1), ("mended", 0)])
+def test_the_examples_give_what_the_readme_shows(tmp_path, name, status):
+    (tmp_path / "model.pt").write_text("mine")
+    command = [sys.executable, "-m", "accum_bench", "audit", "--batch", "16", "--micro-batch", "4"]
+    command += ["--json", "a b/answer.json", "--", sys.executable]
+    command += [ROOT / f"examples/train_{name}.py", "--bs", "{micro_batch}", "--ga={accum_steps}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=190)
+    assert done.returncode == status, done.stderr
+    assert without_figures(done.stdout) in without_figures((ROOT / "README.md").read_text("utf-8"))
+    answer = json.loads((tmp_path / "a b/answer.json").read_text())
+    assert answer["cause"] == ("mean_of_means" if status else None)
+    assert answer["error"] > 0.05 if status else answer["error"] < 1e-6
+    assert [step["accumulated_rows"] for step in answer["steps"]] == [16] * 3
+    assert (tmp_path / "model.pt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "message"),
+    [
+        ("python t.py {micro_batch}", {}, "lacks the placeholder {accum_steps}"),
+        ("python t.py {accum_steps}", {}, "lacks the placeholder {micro_batch}"),
+        ("python {micro_batch} {accum_steps}", {"ranks": 2}, "lacks the placeholder {ranks}"),
+        ("python {micro_batch} {accum_steps} {ranks}", {}, "needs --ranks"),
+        ("python {micro_batch} {accum_steps}", {"micro_batch": 5}, "does not divide"),
+        ("python {micro_batch} {accum_steps} {ranks}", {"ranks": 3}, "multiple of 12"),
+        ("python {micro_batch} {accum_steps}", {"reference_micro_batch": 6}, "does not divide"),
+        ("python {micro_batch} {accum_steps}", {"micro_batch": 16}, "would be the same"),
+        ("python {micro_batch} {accum_steps}", {"steps": 0}, "--steps has to be at least 1"),
+        ("python -u -I t.py {micro_batch} {accum_steps}", {}, "never loads the probe"),
+        ("train.py {micro_batch} {accum_steps}", {}, "python train.py"),
+        ("'python t.py {micro_batch} {accum_steps}'", {}, "No shell"),
+        ("", {}, "after --"),
+    ],
+)
+def test_bad_usage_is_refused_before_anything_runs(command, options, message):
+    words = [sys.executable if each == "python" else each for each in shlex.split(command)]
+    with pytest.raises(InputError, match=re.escape(message)):
+        Request(words, 16, **{"micro_batch": 4} | options).require_valid()
+
+
+@pytest.mark.parametrize(
+    ("prefix", "code", "status", "message"),
+    [
+        ([], "1 / 0", 4, "crashed before its first optimizer step"),
+        ([], "import os; os.kill(os.getpid(), 9)", 4, "--reference-micro-batch"),
+        ([], "pass", 2, "never made an optimizer step"),
+        (["env", "-u", "PYTHONPATH"], "pass", 2, "never loaded the probe"),
+    ],
+)
+def test_a_script_that_gives_nothing_is_told_why(
+    tmp_path, monkeypatch, capsys, prefix, code, status, message
+):
+    monkeypatch.chdir(tmp_path)
+    script = f"import sys; print('its last words:', sys.argv[1:]); {code}"
+    command = [*prefix, sys.executable, "-c", script, *SPLIT, '{"a": 1}; $(touch made) *']
+    assert audit_script(Request(command, 16, 4), None) == status
+    shown = capsys.readouterr().err
+    assert message in shown
+    assert """its last words: ['16', '1', '{"a": 1}; $(touch made) *']""" in shown
+    assert list(tmp_path.iterdir()) == []

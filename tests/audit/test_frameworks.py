@@ -1,0 +1,50 @@
+"""A right and a wrong script for each real framework."""
+
+from importlib.util import find_spec
+
+import pytest
+import transformers
+
+pytestmark = pytest.mark.timeout(400)
+as_pinned = pytest.mark.skipif(
+    transformers.__version__ != "5.27.1", reason="another version may have mended it"
+)
+
+
+def test_trainer_passes_on_a_llama_with_lora_that_is_loaded_in_bf16(audit, device):
+    found = audit("with_trainer", f"{device} lora saved bf16")
+    found.verdict.assert_passed()
+    assert found.marks >= {"off-16_bits", "off-autocast", "off-dropout"}
+
+
+@as_pinned
+def test_trainer_does_not_divide_on_bert(audit):
+    verdict = audit("with_trainer", "bert").verdict
+    assert (verdict.verdict, verdict.cause) == ("fail", "not_divided")
+    assert verdict.error == pytest.approx(3, rel=1e-4)
+
+
+@as_pinned
+def test_a_denominator_that_is_wrong_in_both_runs_is_found(audit):
+    found = audit("with_trainer", "gpt2 equal", steps=1)
+    assert found.pairs[0].error < 1e-5
+    assert found.verdict.cause == "miscounted_denominator"
+    assert found.verdict.scale == pytest.approx(11 / 12)
+
+
+@pytest.mark.parametrize(
+    ("package", "script", "words", "fault", "cause"),
+    [
+        ("trl", "with_trainer", "trl", "", None),
+        ("trl", "with_trainer", "trl", "own_mean", "not_divided"),
+        ("accelerate", "with_accelerate", "", "", None),
+        ("accelerate", "with_accelerate", "", "mean_of_means", "mean_of_means"),
+        ("lightning", "with_lightning", "equal", "", None),
+        ("lightning", "with_lightning", "", "", "mean_of_means"),
+    ],
+)
+def test_the_verdict(audit, package, script, words, fault, cause):
+    if not find_spec(package):
+        pytest.skip(f"{package} is not installed")
+    verdict = audit(script, words, fault=fault).verdict
+    assert (verdict.verdict, verdict.cause) == ("fail" if cause else "pass", cause)
