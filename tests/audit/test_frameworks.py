@@ -22,6 +22,8 @@ def test_trainer_does_not_divide_on_bert(audit):
     verdict = audit("with_trainer", "bert").verdict
     assert (verdict.verdict, verdict.cause) == ("fail", "not_divided")
     assert verdict.error == pytest.approx(3, rel=1e-4)
+    assert "compute_loss_func" in verdict.fix
+    audit("with_trainer", "bert", fault="own_loss").verdict.assert_passed()
 
 
 @as_pinned

@@ -29,6 +29,8 @@ WRITERS = {
     "through a link": "open('link', 'w').write('new')",
     "remove": "os.remove('kept'); open('kept', 'x').write('new')",
     "rmtree": "shutil.rmtree('out'); os.makedirs('out'); Path('out/kept').write_text('new')",
+    "gone": "os.remove('kept'); assert not Path('kept').exists() and 'kept' not in os.listdir()",
+    "wiped": "shutil.rmtree('out'); os.mkdir('out'); assert not list(Path('out').glob('*'))",
     "replace": "Path('tmp').write_text('new'); os.replace('tmp', 'kept')",
     "rotate": "os.rename('kept', 'kept.1'); assert open('kept.1').read() == 'mine'",
     "move a folder": "shutil.move('out', 'old'); os.mkdir('out')",
@@ -43,6 +45,7 @@ WRITERS = {
     "for path in ('kept', 'new'):\n"
     "    torch.save(torch.ones(1), path); assert torch.load(path) == 1\n"
     "    save_file({'a': torch.ones(1)}, path); numpy.savetxt(path, [1])\n"
+    "    torch.jit.trace(torch.nn.Tanh(), torch.ones(1)).save(path)\n"
     "    tokenizers.Tokenizer(tokenizers.models.BPE()).save(path)",
 }
 FAMILY = """

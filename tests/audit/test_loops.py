@@ -13,7 +13,9 @@ def test_a_right_loop_with_every_feature_passes(audit, device):
     assert found.verdict.error < 2e-6
     assert len(found.pairs) == 6
     assert found.marks >= {"off-dropout", "off-autocast", "off-compile", "off-workers"}
-    assert [each.partition(":")[0] for each in coverage.not_exercised(found.pairs)[:2]] == [
+    assert [
+        each.partition(":")[0] for each in coverage.not_exercised(found.pairs, found.marks)[:2]
+    ] == [
         "several ranks",
         "the epoch's last window",
     ]
@@ -24,7 +26,9 @@ def test_16_bit_weights_a_late_division_and_a_short_window_pass(audit, device):
     found.verdict.assert_passed()
     assert found.verdict.error < 2e-6
     assert "10 = 2 × 4 + 2" in account.in_words(found)
-    assert not any("last window" in each for each in coverage.not_exercised(found.pairs))
+    assert not any(
+        "last window" in each for each in coverage.not_exercised(found.pairs, found.marks)
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,7 +63,7 @@ def test_equal_lengths_and_a_constant_denominator_pass_but_not_in_silence(audit)
     found = audit("plain", "equal constant")
     found.verdict.assert_passed()
     assert "sums over 176 targets and is divided by 1000" in found.verdict.notes[0]
-    assert coverage.not_exercised(found.pairs)[0].startswith("unequal lengths:")
+    assert coverage.not_exercised(found.pairs, found.marks)[0].startswith("unequal lengths:")
 
 
 def test_a_split_reference_shows_the_fault(audit):
@@ -78,9 +82,20 @@ def test_sampling_and_noise_are_aligned(audit, device):
         ("masked_mean", "mean_of_means"),
         ("batch_norm", "batch_coupled"),
         ("negatives", "batch_coupled"),
+        ("late_rows whitened", "batch_coupled"),
+        ("spectral_norm", "randomness"),
         ("mixup", "different_samples"),
         ("late_noise", "randomness"),
     ],
 )
 def test_what_noise_does_not_hide_and_what_it_does(audit, word, cause):
     assert audit("noisy", word, steps=1).verdict.cause == cause
+
+
+def test_a_penalty_that_is_added_to_each_micro_batch(audit):
+    assert audit("noisy", "penalty").verdict.cause == "not_divided"
+
+
+def test_an_optimizer_that_steps_seldom_is_waited_for(audit):
+    verdict = audit("noisy", "slow_second", steps=1).verdict
+    assert (verdict.cause, verdict.explanation[:25]) == ("wrong_scale", "At step 1 of optimizer 2:")

@@ -18,7 +18,10 @@ _WIDTH = 100
 def in_words(conclusion: Conclusion) -> str:
     lists = {"Turned off": coverage.turned_off(conclusion.marks)}
     if conclusion.verdict:
-        lists = {"Not exercised": coverage.not_exercised(conclusion.pairs), **lists}
+        lists = {
+            "Not exercised": coverage.not_exercised(conclusion.pairs, conclusion.marks),
+            **lists,
+        }
     blocks = [str(conclusion.verdict), _table(conclusion.pairs)]
     blocks += [
         f"{title}:\n" + "\n".join(f"  - {each}" for each in items) for title, items in lists.items()
@@ -41,7 +44,7 @@ def as_json(conclusion: Conclusion) -> dict[str, Any]:
     ]
     return conclusion.verdict.as_json() | {
         "steps": steps,
-        "not_exercised": coverage.not_exercised(conclusion.pairs),
+        "not_exercised": coverage.not_exercised(conclusion.pairs, conclusion.marks),
         "turned_off": coverage.turned_off(conclusion.marks),
     }
 

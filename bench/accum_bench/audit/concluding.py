@@ -8,8 +8,13 @@ from accum_bench.audit import coverage, mismatch, rates, shared_faults
 from accum_bench.audit.judging import judge
 from accum_bench.audit.pairs import FLOOR, Pair
 from accum_bench.audit.records import Run
-from accum_impls.verify.faults import Finding
+from accum_impls.verify.faults import FIXES, Finding
 from accum_impls.verify.verdict import Verdict, percent, verdict_of
+
+_WITH_TRAINER = (
+    "Give Trainer a compute_loss_func that returns the summed loss ÷ num_items_in_batch, or do "
+    "that in your compute_loss."
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,15 @@ def conclude(
     pairs, marks = _pairs(reference, accumulated, tolerance), reference.marks | accumulated.marks
     for pair in pairs:
         if finding := judge(pair, marks, is_right_on_one_rank):
+            if finding.cause in ("unexplained", "batch_coupled"):
+                own = [
+                    p
+                    for p in pairs
+                    if p.reference.first.optimizer == pair.reference.first.optimizer
+                ]
+                finding = mismatch.repeated_penalty(own) or finding
+            if finding.cause == "not_divided" and "saw-trainer" in marks and not finding.fix:
+                finding = replace(finding, fix=f"{FIXES[finding.cause]} {_WITH_TRAINER}")
             return Conclusion(_at(pair, finding), pairs, marks)
     return Conclusion(_when_all_agree(reference, accumulated, pairs), pairs, marks)
 

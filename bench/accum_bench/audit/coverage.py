@@ -24,7 +24,7 @@ def turned_off(marks: set[str]) -> list[str]:
     return ["weight updates (the learning rate was held at 0)", *found, "experiment trackers"]
 
 
-def not_exercised(pairs: list[Pair]) -> list[str]:
+def not_exercised(pairs: list[Pair], marks: set[str]) -> list[str]:
     gaps = []
     counts = [{p.count for p in pieces_of(each.accumulated, each.reference)} for each in pairs]
     if any(None in each for each in counts):
@@ -46,6 +46,10 @@ def not_exercised(pairs: list[Pair]) -> list[str]:
         gaps.append("the epoch's last window: no step was short (a small data set, more --steps)")
     if pairs[-1].number == 1:
         gaps.append("a second step, which shows the schedule and whether gradients are cleared")
+    elif not any(len(pair.reference.first.outlook) for pair in pairs):
+        gaps.append(f"later learning rates: no scheduler could be run past step {pairs[-1].number}")
+    if "idle_optimizer" in marks:
+        gaps.append("an optimizer that never stepped")
     if pairs[0].reference.split.accum_steps > 1:
         gaps.append("the full batch: the reference was split too")
     shares = {pair.reference.first.optimizer: pair.reference.first for pair in pairs}.values()
@@ -71,8 +75,8 @@ def remarks(pairs: list[Pair]) -> list[str]:
         )
     if any(rates.differ(*(step.first.rates for step in pair.steps)) for pair in pairs):
         notes.append(
-            "The learning rates differ a little, as when the schedule's length is rounded another "
-            "way in each run."
+            "The learning rates differ a little, as when a schedule is indexed by micro-batch, or "
+            "its length is rounded another way. More --steps show whether they drift apart."
         )
     found = denominator_of(pairs[0].accumulated)
     if found and not found.is_right and math.isfinite(found.value):

@@ -1,5 +1,6 @@
 """Why two gradients differ. The loop is blamed only where the samples are shown to be the same."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ from accum_bench.audit import pieces as evidence
 from accum_bench.audit.naming import name_weights
 from accum_bench.audit.pairs import TOLERANCE, Pair
 from accum_bench.audit.records import Step, whole
-from accum_impls.verify.diagnosis.evidence import multiple
+from accum_impls.verify.diagnosis.evidence import multiple, same
 from accum_impls.verify.faults import Finding
 
 NO_WEIGHTING = "No weighting of the micro-batches gives the reference's gradient"
@@ -32,7 +33,14 @@ def explain(pair: Pair, marks: set[str], is_right_on_one_rank: Callable[[], bool
             _BATCH_NORM,
             fix="Use GroupNorm or LayerNorm, or put the BatchNorm layers in eval mode.",
         )
-    if _is_unsure_of_draws(marks):
+    if "saw-moving_buffers" in marks:
+        return Finding(
+            "randomness",
+            "The gradients differ, and a buffer of the model moves on with each forward pass, as "
+            "in spectral norm.",
+            fix="Put that layer in eval mode for the audit.",
+        )
+    if _is_unsure_of_draws(pair, marks):
         return Finding(
             "randomness",
             "The gradients differ, and the script draws random numbers that the probe may not have "
@@ -65,6 +73,23 @@ def different_samples(pair: Pair) -> Finding:
     return Finding("different_samples", text, fix=fix + earlier)
 
 
+def repeated_penalty(pairs: list[Pair]) -> Finding | None:
+    """The weights stand still, so a term that reads no rows is off by the same in every step."""
+    if len(pairs) < 2 or not all(pair.has_same_parameters for pair in pairs):
+        return None
+    rights = [whole(pair.gradients[0]) for pair in pairs]
+    extra, *others = (whole(pair.gradients[1]) - rights[i] for i, pair in enumerate(pairs))
+    is_constant = all(same(each, extra, 0.01) for each in others) and not same(rights[0], rights[1], 0.01)
+    if not (is_constant and extra @ pairs[0].reference.first.weights.double() > 0):
+        return None
+    return Finding(
+        "not_divided",
+        "A term that does not depend on the rows, such as a penalty on the weights, counts more "
+        "than once in a step.",
+        fix="Add it once for each window, or divide it by k.",
+    )
+
+
 def dropped_window(rows: int) -> Finding:
     return Finding(
         "short_window",
@@ -95,6 +120,12 @@ def _lost_with_the_epoch(pair: Pair) -> Finding | None:
 def _clipped_early(pair: Pair) -> Finding | None:
     for share in pair.accumulated.shares:
         early = [c for c in share.clips if c["bites"] and c["after_passes"] < len(share.passes)]
+        if early and not early[0]["after_passes"]:
+            return Finding(
+                "clipped_per_micro_batch",
+                "Each rank clipped its own gradient before the ranks' were averaged.",
+                fix="Clip after the all-reduce.",
+            )
         if early:
             return Finding(
                 "clipped_per_micro_batch",
@@ -107,8 +138,15 @@ def _clipped_early(pair: Pair) -> Finding | None:
     return None
 
 
-def _is_unsure_of_draws(marks: set[str]) -> bool:
-    return bool(marks & {"saw-late_draws", "saw-draws_on_ranks"})
+def _is_unsure_of_draws(pair: Pair, marks: set[str]) -> bool:
+    if marks & {"saw-late_draws", "saw-draws_on_ranks"}:
+        return True
+    noise = {step.first.late_noise for step in pair.steps}
+    first, second = (step.row_starts for step in pair.steps)
+    is_in_order = len(first) == len(second) > 0 and all(
+        math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-5) for a, b in zip(first, second, strict=True)
+    )
+    return noise != {0} and not (len(noise) == 1 and is_in_order)
 
 
 def _by_weights(
@@ -119,7 +157,7 @@ def _by_weights(
     pieces = evidence.pieces_of(pair.accumulated, pair.reference)
     if not pieces or (pair.same_samples is False and pair.reference.rows != pair.accumulated.rows):
         return None
-    is_vouched_for = pair.same_samples and not _is_unsure_of_draws(marks)
+    is_vouched_for = pair.same_samples and not _is_unsure_of_draws(pair, marks)
     loosest = max(_LOOSEST_FIT, pair.tolerance) if is_vouched_for else TOLERANCE / 5
     fit = max(min(pair.error / 20, loosest), TOLERANCE / 20)
     routes = (

@@ -1,7 +1,7 @@
 """The probe's records of one run, read back."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from accum_bench.audit.request import Split
 from accum_bench.audit.running import Finished
+from accum_impls.verify.diagnosis.evidence import same
 
 Rates = list[float | None]
 
@@ -45,7 +46,8 @@ class Share:
     passes: list[Pass]
     rates: Rates
     pace: int  # the schedulers' steps since the optimizer's last
-    outlook: dict[int, Rates]
+    outlook: Tensor  # the rates of the steps to come, in the last step's record
+    late_noise: int  # a checksum of the rows' noise so far that the fingerprints cannot show
 
     @property
     def unclipped(self) -> Tensor:
@@ -85,6 +87,11 @@ class Step:
     def rows(self) -> int:
         return sum(map(sum, self.rows_by_rank))
 
+    @property
+    def row_starts(self) -> list[float]:
+        """A number from the start of each row, in the order in which the rows came."""
+        return [x for each in self.passes for f in reversed(each.forwards) for x in f["starts"]]
+
     def summed_passes(self) -> Tensor | None:
         """The gradient if nothing but backward, and averaging over the ranks, had touched it."""
         sketches = [each.sketch for each in self.passes if each.sketch is not None]
@@ -108,6 +115,18 @@ def whole(gradient: Tensor) -> Tensor:
     return gradient.double().sum(0)
 
 
+def _in_order(shares: list[Share]) -> list[Share]:
+    """What each rank clips before the sync is not the step's gradient yet."""
+    shares = sorted(shares, key=lambda share: share.rank)
+    first, *others = (whole(share.unclipped) for share in shares)
+    if all(each.shape == first.shape and same(each, first, 1e-4) for each in others):
+        return shares
+    return [
+        replace(share, before_clipping=None, clips=[c | {"after_passes": 0} for c in share.clips])
+        for share in shares
+    ]
+
+
 def read_run(finished: Finished) -> Run:
     found: dict[tuple[int, int], list[Share]] = {}
     for path in finished.records.glob("*.pt"):
@@ -115,7 +134,7 @@ def read_run(finished: Finished) -> Run:
         share = Share(**record | {"passes": [Pass(**each) for each in record["passes"]]})
         found.setdefault((share.number, share.optimizer), []).append(share)
     steps = {
-        key: Step(finished.split, sorted(shares, key=lambda share: share.rank))
+        key: Step(finished.split, _in_order(shares))
         for key, shares in sorted(found.items())
         if len(shares) == shares[0].ranks or key == (1, 0)
     }

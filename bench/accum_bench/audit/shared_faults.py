@@ -31,7 +31,9 @@ class Denominator:
 
 
 def denominator_of(step: Step) -> Denominator | None:
-    weights = target_weights(step, whole(step.first.unclipped))
+    share = step.first
+    is_clipped = any(clip["bites"] for clip in share.clips)
+    weights = target_weights(step, whole(share.unclipped if is_clipped else share.at_step))
     if weights is None or any(len(each.cross_entropies) != 1 for each in step.passes):
         return None
     count, used = sum(each for each, _ in weights), [weight for each, weight in weights if each]

@@ -1,5 +1,6 @@
 """A denoiser on sampled rows, with the draws and the couplings that real scripts have."""
 
+import itertools
 import random
 
 import numpy as np
@@ -11,6 +12,10 @@ from torch import nn
 data = torch.randn(500, 12).to(DEVICE)
 norm = nn.BatchNorm1d(32) if "batch_norm" in WORDS else nn.Identity()
 model = nn.Sequential(nn.Linear(13, 32), norm, nn.SiLU(), nn.Dropout(0.3), nn.Linear(32, 12))
+if "spectral_norm" in WORDS:
+    nn.utils.spectral_norm(model[0])
+gain = torch.ones(12, device=DEVICE, requires_grad=True)
+second = torch.optim.SGD([gain], 0.1) if "slow_second" in WORDS else None
 optimizer = torch.optim.SGD(model.to(DEVICE).parameters(), 0.1)
 unaligned = np.random.default_rng(K)
 
@@ -25,6 +30,9 @@ def loss_of_a_batch():
     time, noise = torch.rand(MICRO_BATCH, 1, device=DEVICE), torch.randn_like(clean)
     kept = torch.bernoulli(torch.full_like(clean, 0.8))
     output = model(torch.cat([kept * (clean + time * noise), time], 1))
+    output = output * gain
+    if "late_rows" in WORDS:
+        output = output + torch.randn_like(output)
     if "late_noise" in WORDS:
         output = output * torch.as_tensor(unaligned.random(output.shape)).to(output)
     if "negatives" in WORDS:
@@ -36,10 +44,15 @@ def loss_of_a_batch():
     return F.mse_loss(output, noise)
 
 
-while True:
+for step in itertools.count(1):
     with torch.no_grad():
         loss_of_a_batch()  # an evaluation, which takes fewer rows in the accumulated run
     for _ in range(K):
-        (loss_of_a_batch() / (1 if "not_divided" in WORDS else K)).backward()
+        penalty = 0.01 * model[0].weight.square().sum() if "penalty" in WORDS else 0
+        (loss_of_a_batch() / (1 if "not_divided" in WORDS else K) + penalty).backward()
     optimizer.step()
     optimizer.zero_grad()
+    if second and step % 5 == 0:
+        gain.grad *= 1 + K
+        second.step()
+        second.zero_grad()

@@ -73,4 +73,11 @@ if "trl" in WORDS:
     data = datasets.Dataset.from_list(rows)
     kind(model, trl.SFTConfig(**OPTIONS), train_dataset=data, processing_class=tokenizer).train()
 else:
-    transformers.Trainer(model, transformers.TrainingArguments(**OPTIONS), collator, rows).train()
+
+    def summed_over_count(outputs, labels, num_items_in_batch):
+        summed = torch.nn.functional.cross_entropy(outputs.logits, labels, reduction="sum")
+        return summed / num_items_in_batch
+
+    arguments, own = transformers.TrainingArguments(**OPTIONS), "own_loss" in WORDS
+    loss = summed_over_count if own else None
+    transformers.Trainer(model, arguments, collator, rows, compute_loss_func=loss).train()

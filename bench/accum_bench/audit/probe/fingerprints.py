@@ -74,6 +74,14 @@ def rows_of(tensors: list[tuple[str, Tensor]]) -> int | None:
     return next(iter(tensors_by_path[path].shape[axis:]), None)
 
 
+def starts_of(tensors: list[tuple[str, Tensor]]) -> list[float]:
+    """Enough of each row to tell whether two runs have the rows in the same order."""
+    first = next(
+        (each for _, each in tensors if is_data(each) and each.dim() > 1 and each.numel()), None
+    )
+    return [] if first is None else first.detach().flatten(1)[:, :2].abs().sum(1).tolist()
+
+
 def countable(tensors: list[tuple[str, Tensor]]) -> dict[str, int]:
     """Numbers that a script could have taken for its count of targets."""
     counts = {}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .fingerprints import countable, fingerprint, rows_of, tensors_in
+from .fingerprints import countable, fingerprint, rows_of, starts_of, tensors_in
 from .patching import Function, around
 from .position import being, position
 from .precision import widened
@@ -59,8 +59,11 @@ def _call(original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -
     args, kwargs = tuple(map(widened, args)), {name: widened(each) for name, each in kwargs.items()}
     switch_off_dropping_layers(module)
     entry = _describe(module, args, kwargs) if torch.is_grad_enabled() else None
+    buffers = _versions_of_buffers(module) if entry else []
     with being(in_forward=True, draws_in_scope=Counter()):
         output = original(module, *args, **kwargs)
+    if any(each._version != version for each, version in buffers):
+        mark("saw-moving_buffers")
     if entry is not None:
         held = output if list(tensors_in(output)) else getattr(output, "__dict__", None)
         outputs = [each for _, each in tensors_in(held) if each.grad_fn is not None]
@@ -85,8 +88,13 @@ def _describe(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str,
         "rows": rows_of(inputs) if prints else None,
         "width": widths[0] if widths else 0,
         "prints": prints,
+        "starts": starts_of(inputs),
         "counts": countable(inputs),
     }
+
+
+def _versions_of_buffers(module: nn.Module) -> list[tuple[Tensor, int]]:
+    return [(each, each._version) for each in module.buffers() if not each.is_inference()]
 
 
 def _generator_states() -> list[Any]:

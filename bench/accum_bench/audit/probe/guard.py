@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
+import errno
 import functools
 import io
 import os
 import shutil
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from . import overlay
@@ -28,6 +31,8 @@ def install() -> None:
         _link: ("link", "symlink"),
         _truncate: ("truncate",),
         _set_attributes: ("chmod", "chown", "utime"),
+        _status: ("stat", "lstat"),
+        _list: ("listdir", "scandir"),
     }
     for replacement, names in replacements.items():
         for name in names:
@@ -37,9 +42,19 @@ def install() -> None:
                 if original in abilities:
                     abilities.add(guarded)
     sys.addaudithook(_refuse_what_slipped_past)
-    on_import("torch", _guard_torch_save)
+    on_import("torch", _guard_torch_savers)
     on_import("safetensors", lambda module: _guard_writer(module, "serialize_file", "filename"))
     on_import("tokenizers", lambda module: _guard_writer(module.Tokenizer, "save", "path"))
+
+
+@contextlib.contextmanager
+def _unguarded() -> Iterator[None]:
+    """The guard's own calls see the files as they are."""
+    _thread.is_inside = True
+    try:
+        yield
+    finally:
+        _thread.is_inside = False
 
 
 class _Guarded:
@@ -53,11 +68,8 @@ class _Guarded:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if getattr(_thread, "is_inside", False):
             return self._original(*args, **kwargs)
-        _thread.is_inside = True
-        try:
+        with _unguarded():
             return self._replacement(self._original, *args, **kwargs)
-        finally:
-            _thread.is_inside = False
 
     def __reduce__(self) -> str:
         return self._name
@@ -87,8 +99,9 @@ def _open(original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: 
     if not (path := _resolved(file)):
         copy = None
     elif not set(mode) & set("wax+"):
+        _require_not_removed(file)
         copy = overlay.to_read(path)
-    elif "x" in mode and os.path.lexists(path) and not overlay.seems_removed(path):
+    elif "x" in mode and os.path.lexists(path) and path not in overlay.removed:
         copy = None  # and the call fails, as it should
     else:
         copy = overlay.to_write(path, keep_content="w" not in mode and "x" not in mode)
@@ -104,7 +117,7 @@ def _open_descriptor(original: Function, path: Any, flags: int, *args: Any, **kw
     resolved = _resolved(path, kwargs.get("dir_fd"))
     if not flags & _WRITING:
         copy = overlay.to_read(resolved)
-    elif flags & os.O_EXCL and os.path.lexists(resolved) and not overlay.seems_removed(resolved):
+    elif flags & os.O_EXCL and os.path.lexists(resolved) and resolved not in overlay.removed:
         copy = None
     else:
         copy = overlay.to_write(resolved, keep_content=not flags & os.O_TRUNC)
@@ -161,7 +174,9 @@ def _may_create(path: str) -> bool:
     """False where the script thinks it has removed what is there."""
     if not os.path.lexists(path):
         overlay.note_created(path)
-    return not (overlay.is_users(path) and overlay.seems_removed(path))
+    was_removed = path in overlay.removed
+    overlay.removed.discard(path)
+    return not was_removed
 
 
 def _truncate(original: Function, path: Any, length: int) -> None:
@@ -175,6 +190,47 @@ def _set_attributes(original: Function, path: Any, *args: Any, **kwargs: Any) ->
         original(path, *args, **kwargs)
 
 
+def _require_not_removed(path: Any, folder: int | None = None) -> None:
+    if overlay.removed and _resolved(path, folder, follow=False) in overlay.removed:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+
+def _status(original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+    _require_not_removed(path, kwargs.get("dir_fd"))
+    return original(path, *args, **kwargs)
+
+
+def _list(original: Function, path: Any = os.curdir) -> Any:
+    if not overlay.removed:
+        return original(path)
+    _require_not_removed(path)
+    folder = _resolved(os.curdir, path) if isinstance(path, int) else _resolved(path or os.curdir)
+    left = [
+        entry
+        for entry in original(path)
+        if os.path.join(folder, os.fsdecode(getattr(entry, "name", entry))) not in overlay.removed
+    ]
+    return left if original.__name__ == "listdir" else _Entries(left)
+
+
+class _Entries(contextlib.AbstractContextManager):  # type: ignore[type-arg]
+    """What os.scandir returns."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> _Entries:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def close(self, *_: Any) -> None:
+        pass
+
+    __exit__ = close
+
+
 def _refuse_what_slipped_past(event: str, args: tuple[Any, ...]) -> None:
     """For io.FileIO, and for names that were bound before the probe loaded."""
     if event not in ("open", "os.remove", "os.rename") or (
@@ -185,15 +241,18 @@ def _refuse_what_slipped_past(event: str, args: tuple[Any, ...]) -> None:
         return
     for given in args[: 2 if event == "os.rename" else 1]:
         path = _resolved(given, follow=event == "open")
-        if overlay.is_users(path):
+        if path in overlay.removed or overlay.is_users(path):
             raise PermissionError(f"accum-bench audit does not let the script change {path}")
         if path and not os.path.lexists(path):
             overlay.note_created(path)
 
 
-def _guard_torch_save(torch: Any) -> None:
-    _guard_writer(torch.serialization, "save", "f")
+def _guard_torch_savers(torch: Any) -> None:
+    jit = torch.jit
+    for owner in (torch.serialization, jit, jit.ScriptModule, jit.RecursiveScriptModule):
+        _guard_writer(owner, "save", "f")
     torch.save = torch.serialization.save
+    on_import("torch.export", lambda module: _guard_writer(module, "save", "f"))
 
 
 def _guard_writer(module: Any, name: str, path_name: str) -> None:
@@ -201,7 +260,9 @@ def _guard_writer(module: Any, name: str, path_name: str) -> None:
 
     @around(module, name)
     def write(original: Function, *args: Any, **kwargs: Any) -> Any:
-        path = _resolved(argument(args, kwargs, 1, path_name, None))
-        if copy := path and overlay.to_write(path):
+        with _unguarded():
+            path = _resolved(argument(args, kwargs, 1, path_name, None))
+            copy = path and overlay.to_write(path)
+        if copy:
             args, kwargs = with_argument(args, kwargs, 1, path_name, copy)
         return original(*args, **kwargs)

@@ -12,6 +12,8 @@ from .settings import COPIES, CREATED, settings
 _LARGEST_COPY = 2**30
 _open = open
 
+removed: set[str] = set()  # still there, though this process thinks that it has removed them
+
 
 def is_exempt(path: str) -> bool:
     folders = (settings().folder, *settings().caches, "/proc", "/sys")
@@ -38,12 +40,10 @@ def note_created(path: str) -> None:
 
 
 def note_removed(path: str) -> None:
-    with _open(_entry(COPIES, path) + ".removed", "wb"):
-        pass
-
-
-def seems_removed(path: str) -> bool:
-    return os.path.exists(_entry(COPIES, path) + ".removed")
+    removed.add(path)
+    if os.path.isdir(path) and not os.path.islink(path):
+        for folder, subfolders, files in os.walk(path):
+            removed.update(os.path.join(folder, name) for name in (*subfolders, *files))
 
 
 def to_read(path: str) -> str | None:
@@ -59,7 +59,7 @@ def to_write(path: str, *, keep_content: bool = False) -> str | None:
     if os.path.isdir(path) or not is_users(path):
         return None
     copy = _entry(COPIES, path)
-    if keep_content and not os.path.exists(copy) and not seems_removed(path):
+    if keep_content and not os.path.exists(copy) and path not in removed:
         if os.path.getsize(path) > _LARGEST_COPY:
             raise PermissionError(
                 f"accum-bench audit cannot guard {path}: it is over 1 GiB, and is opened for "
@@ -68,6 +68,7 @@ def to_write(path: str, *, keep_content: bool = False) -> str | None:
         with _open(path, "rb") as source, _open(unfinished := f"{copy}.{os.getpid()}", "wb") as to:
             shutil.copyfileobj(source, to)
         os.replace(unfinished, copy)
+    removed.discard(path)
     with _open(_entry(COPIES, path) + ".path", "wb") as file:
         file.write(os.fsencode(path))
     return copy

@@ -18,7 +18,7 @@ from .losses import terms_of
 from .patching import Function, argument, around, on_import, with_argument
 from .position import being, position
 from .settings import settings
-from .stopping import stop, stop_if_enough
+from .stopping import stop
 from .windows import Window, windows
 
 _CLIPS = {
@@ -63,7 +63,6 @@ def _backward(original: Function, *args: Any, **kwargs: Any) -> Any:
     is_nested = position.running_pass is not None or position.in_forward
     if is_nested or (original.__name__ == "grad" and kwargs.get("create_graph")):
         return original(*args, **kwargs)
-    stop_if_enough(at_a_new_window=True)
     _passes_since_a_step[0] += 1
     if _passes_since_a_step[0] > 50 * settings().accum_steps + 200:
         stop("stuck")

@@ -29,10 +29,16 @@ class Position:
     draws_in_scope: Counter[str] | None = None  # by place, in this forward pass or fetch
     sample_streams: dict[Any, Any] = field(default_factory=dict)
     has_distributed_sampler: bool = False
+    late_noise: int = 0
+
+    @property
+    def is_past_inputs(self) -> bool:
+        """A draw that comes after the model's inputs cannot be seen in their fingerprint."""
+        return not self.in_loader and (self.awaits_backward or self.running_pass is not None)
 
     def note_draw(self) -> None:
-        """A draw that comes after the model's inputs cannot be seen in their fingerprint."""
-        if not self.in_loader and (self.awaits_backward or self.running_pass is not None):
+        """For one that does not follow the row."""
+        if self.is_past_inputs:
             mark("saw-late_draws")
 
 

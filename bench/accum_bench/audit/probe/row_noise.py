@@ -31,16 +31,19 @@ def bits_for(kind: str, shape: Sequence[int], device: torch.device) -> Tensor | 
         step = torch.tensor([position.steps], device=device)
         return _hashed(key_of(place, turn), step, ()).reshape(tuple(shape))
     mark("saw-draws")
-    position.note_draw()
+    if position.running_pass is not None:  # checkpointing draws again, and gets other numbers
+        position.note_draw()
     if position.collating is not None and len(position.collating) == rows:
         numbers = position.collating
     else:
         counter = (place, turn, torch.is_grad_enabled())
         numbers = _among_all_ranks(range(_rows_drawn[counter], _rows_drawn[counter] + rows))
         _rows_drawn[counter] += rows
-    return _hashed(
-        key_of(place, turn), torch.tensor(numbers, dtype=torch.int64, device=device), shape[1:]
-    )
+    numbered = torch.tensor(numbers, dtype=torch.int64, device=device)
+    bits = _hashed(key_of(place, turn), numbered, shape[1:])
+    if position.is_past_inputs and torch.is_grad_enabled():
+        position.late_noise += int((bits >> 40).sum())
+    return bits
 
 
 def uniform(bits: Tensor) -> Tensor:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import warnings
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import lr_scheduler
 
 from .patching import Function, around, around_each_override
 from .windows import Window, window_of
 
-_LOOK_AHEAD = (10, 30, 100, 300, 1000)
+_FEWEST_AHEAD, _STEPS_AHEAD, _AHEAD_S = 1000, 20_000, 0.3
 _depth = [0]  # schedulers step themselves when they are made, and each other
 
 
@@ -25,17 +28,20 @@ def rates_of(optimizer: Any) -> list[float | None]:
     return [None if each is None else float(each) for each in rates]
 
 
-def outlook(window: Window, pace: int) -> dict[int, list[float | None]]:
-    """The rates so many optimizer steps from now. It uses the schedulers up."""
-    rates, rounds = {}, pace // max(len(window.schedulers), 1)
-    with warnings.catch_warnings(), contextlib.suppress(Exception):  # some end, or need a metric
+def outlook(window: Window, pace: int) -> Tensor:
+    """The rates of the steps to come, a row for each. It uses the schedulers up."""
+    rates: list[list[float]] = []
+    rounds = pace // len(window.schedulers) if window.schedulers else 0
+    deadline = time.monotonic() + _AHEAD_S
+    with warnings.catch_warnings(), contextlib.suppress(Exception):  # some raise at their end
         warnings.simplefilter("ignore")
-        for step in range(1, _LOOK_AHEAD[-1] + 1 if pace else 0):
+        while rounds and len(rates) < _STEPS_AHEAD:
             for scheduler in window.schedulers * rounds:
                 scheduler.step()
-            if step in _LOOK_AHEAD:
-                rates[step] = rates_of(window.optimizer())
-    return rates
+            rates.append([rate or 0.0 for rate in rates_of(window.optimizer())])
+            if len(rates) > _FEWEST_AHEAD and time.monotonic() > deadline:
+                break
+    return torch.tensor(rates, dtype=torch.float64, device="cpu")
 
 
 def _nested(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -56,6 +62,7 @@ def _step(original: Function, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     window = window_of(optimizer) or window_of(getattr(optimizer, "optimizer", None))
     if window is not None and not _depth[0]:
         window.scheduler_steps += 1
-        if scheduler not in window.schedulers:
+        # One that is told the epoch or a metric cannot be run ahead.
+        if scheduler not in window.schedulers and not (args or kwargs):
             window.schedulers.append(scheduler)
     return _nested(original, scheduler, *args, **kwargs)

@@ -24,6 +24,7 @@ def start() -> None:
         uploads.install()
         host_draws.install()
         on_import("torch", _enter_torch)
+        on_import("transformers.trainer", lambda _: mark("saw-trainer"))
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # Python would go on, and run the script with no guard

@@ -115,6 +115,7 @@ def _record_of(window: Window) -> dict[str, Any]:
         "names": [parameter_names.get(id(v), f"parameter {key}") for key, v in parameters.items()],
         "sizes": [each.numel() for each in parameters.values()],
         "passes": [{**each, "sketch": _stored(each["sketch"])} for each in reached],
+        "late_noise": position.late_noise,
         "rates": schedulers.rates_of(window.optimizer()),
     }
 
@@ -130,11 +131,11 @@ def _finish(window: Window, record: dict[str, Any]) -> None:
         is_last = window.steps == settings().steps > 1
         rank, ranks = rank_and_ranks()
         record.update(optimizer=window.number, number=window.steps, rank=rank, ranks=ranks)
-        record.update(pace=pace, outlook=schedulers.outlook(window, pace) if is_last else {})
+        record.update(pace=pace, outlook=schedulers.outlook(window, pace if is_last else 0))
         name = f"{window.number}-{window.steps}-{rank}"
         unfinished = os.path.join(settings().folder, RECORDS, f"{name}-{os.getpid()}.part")
         torch.save(record, unfinished)
         os.replace(unfinished, os.path.join(settings().folder, RECORDS, f"{name}.pt"))
     window.start()
     note_a_step()
-    stop_if_enough(at_a_new_window=False)
+    stop_if_enough()

@@ -14,16 +14,15 @@ from .windows import windows
 _MOST_STEPS_FOR_ONE = 10  # of a critic, for each of its generator's
 
 
-def stop_if_enough(*, at_a_new_window: bool) -> None:
-    """An optimizer that has not stepped yet gets until another would start a step too many."""
-    wanted, steps = settings().steps, [each.steps for each in windows()]
-    if not any(steps):
-        return
-    if at_a_new_window:
-        is_enough = max(steps) > wanted and all(each >= wanted for each in steps if each)
-    else:
-        is_enough = min(steps) >= wanted
-    if is_enough or max(steps) >= _MOST_STEPS_FOR_ONE * wanted:
+def stop_if_enough() -> None:
+    """An optimizer that has not stepped is waited for, unless another has its parameters."""
+    stepped = [each for each in windows() if each.steps]
+    taken = {id(p) for each in stepped for p in each.parameters().values()}
+    idle = [each for each in windows() if set(map(id, each.parameters().values())) - taken]
+    steps, wanted = [each.steps for each in (*stepped, *idle)] or [0], settings().steps
+    if min(steps) >= wanted or max(steps) >= _MOST_STEPS_FOR_ONE * wanted:
+        if idle:
+            mark("idle_optimizer")
         stop("done-{}-{}".format(*rank_and_ranks()))
 
 
