@@ -68,6 +68,12 @@ def test_a_failure_is_shrunk_and_can_be_replayed(strategy):
     verify.properties.check_strategy(token_normalized, replay=code)
 
 
+def test_two_rows_are_found_also_where_hypothesis_finds_nothing(monkeypatch):
+    monkeypatch.setattr("accum_impls.verify.generated.searching._hunt", lambda *args: [])
+    code = ast.literal_eval(failure_of(loss_scaled).rpartition("replay=")[2].removesuffix(")"))
+    assert read_case(code).size[0] == 2
+
+
 def test_a_fault_that_only_a_drawn_case_shows_is_found_and_named():
     def wrong_without_biases(model, pieces, objective):
         is_wrong = model.lm_head.bias is None

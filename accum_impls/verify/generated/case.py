@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import asdict, dataclass, field, replace
+from itertools import pairwise
 from typing import Any, get_args
 
 from accum_impls.verify.errors import UnusableError
@@ -74,6 +75,13 @@ def with_rows_joined(case: Case) -> Case:
 
     windows = tuple(tuple(tuple(map(join, rank)) for rank in window) for window in case.windows)
     return replace(case, windows=windows)
+
+
+def in_two_rows(case: Case) -> list[Case]:
+    """For one rank: each pair of neighbouring micro-batches alone, with their rows joined."""
+    (pieces,) = with_rows_joined(case).windows[0]
+    short = [(piece[0][:LONGEST_ROW],) for piece in pieces]
+    return [replace(case, windows=((pair,),)) for pair in pairwise(short)]
 
 
 def write_window(window: Window) -> str:

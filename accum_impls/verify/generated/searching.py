@@ -1,20 +1,21 @@
 """Looks for a case that a strategy fails, shrinks it, and has the failure diagnosed."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity
 
 from accum_impls.verify.errors import StrategyRaisedError
-from accum_impls.verify.generated.case import Case, with_rows_joined
+from accum_impls.verify.generated.case import Case, in_two_rows, with_rows_joined
 from accum_impls.verify.generated.drawing import Scope, cases
 from accum_impls.verify.generated.running import Runner
 from accum_impls.verify.generated.telling import telling_cases, well_conditioned
 from accum_impls.verify.verdict import Verdict
 
 _MOST_TRIES_TO_SHRINK = 150
+_MOST_PAIRS = 4
 _SYMPTOMS = (None, "non_finite", "precision_loss", "hang")  # all else is a wrong gradient
 
 
@@ -58,6 +59,8 @@ def search(run: Runner, scope: Scope, examples: int, seed: int) -> Outcome:
         if _can_go_on(verdict, scope):
             alike = _hunt(run, scope, verdicts, examples, seed, _symptom(verdict))
             smallest = min([case, *alike], key=lambda each: each.size)
+            if scope.ranks == 1 and smallest.size[0] > 2:  # hypothesis can get stuck on the way
+                smallest = next(_failing_like(verdict, run, in_two_rows(case)), smallest)
         return Outcome(verdict, len(verdicts), case, smallest)
     failing = _hunt(run, scope, verdicts, examples, seed)
     if not failing:
@@ -73,6 +76,12 @@ def search(run: Runner, scope: Scope, examples: int, seed: int) -> Outcome:
     explanation = "It failed once and passed the same case later, so it keeps state or is random."
     verdict = replace(verdicts[smallest], explanation=explanation)
     return Outcome(verdict, len(verdicts), smallest, smallest)
+
+
+def _failing_like(verdict: Verdict, run: Runner, candidates: list[Case]) -> Iterator[Case]:
+    for case in candidates[:_MOST_PAIRS]:
+        if (own := run(case, False)).verdict == "fail" and _symptom(own) == _symptom(verdict):
+            yield case
 
 
 def _hunt(
