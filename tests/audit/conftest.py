@@ -1,4 +1,5 @@
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +49,9 @@ def audit(tmp_path, monkeypatch, request):
         command += ["{micro_batch}", "{accum_steps}", *words.split(), *fault.split()]
         asked = Request(command, 16, micro_batch, timeout=200, **options)
         references = request.getfixturevalue("_references")
-        runner = SharingRunner(asked, tmp_path / "runs", print, references=references, fault=fault)
+        runner = SharingRunner(
+            asked, Path(tempfile.mkdtemp(dir=tmp_path)), print, references=references, fault=fault
+        )
         conclusion = auditing.audit(runner)
         assert list(work.iterdir()) == []
         return conclusion

@@ -144,7 +144,9 @@ def test_no_child_survives_the_auditor(work, stop):
     command = [sys.executable, "-m", "accum_bench", "audit", "--batch=4", "--micro-batch=2", "--"]
     command += [sys.executable, "-c", FAMILY + "time.sleep(100)", "{micro_batch}{accum_steps}"]
     variables = os.environ | {"TMPDIR": str(work.parent)}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as auditor:
+    # A shell starts a background job with SIGINT ignored, and its children inherit that.
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "env": variables}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as auditor:
         while not (work.parent / "pids").exists():
             assert auditor.poll() is None
             time.sleep(0.1)

@@ -22,6 +22,7 @@ def cosine(length):
         (linear(0, 8), linear(0, 7), False, True),
         (cosine(63), cosine(62), False, True),
         (cosine(30), lambda t: cosine(30)(t + 3 / 4), False, True),
+        (lambda t: cosine(9)(max(t - 1, 0)), lambda t: cosine(9)(max(t - 1 / 4, 0)), False, True),
         (linear(10, 99), lambda t: linear(10, 99)(t + 31 / 32), False, True),
         (linear(10, 99), lambda t: linear(10, 99)(2 * t), True, True),
         (linear(0, 30), linear(0, 60), True, True),

@@ -49,24 +49,29 @@ class _Attempt:
         @cache
         def is_right_on_one_rank() -> bool:
             self.runner.say("k equals the number of ranks, so one rank has to tell them apart.")
-            alone = self._run(request.on(1))
+            alone = self._run(request.on(1), reference)
             first = conclude(reference, alone, tolerance, lambda: False).pairs[0]
             return first.agrees(first.comparison)
 
-        first = conclude(reference, self._run(request.accumulated), tolerance, is_right_on_one_rank)
+        first = conclude(
+            reference, self._run(request.accumulated, reference), tolerance, is_right_on_one_rank
+        )
         if first.verdict.verdict != "inconclusive" or "saw-draws_on_ranks" not in first.marks:
             return first
         for order in _ROW_ORDERS:
             if f"order-{order}" not in first.marks:
                 self.runner.say("The ranks may share the rows in another order.")
-                accumulated = self._run(request.accumulated, order)
+                accumulated = self._run(request.accumulated, reference, order)
                 other = conclude(reference, accumulated, tolerance, is_right_on_one_rank)
                 if other.verdict.verdict != "inconclusive":
                     return other
         return first
 
-    def _run(self, split: Split, row_order: str = "guess") -> Run:
-        run = read_run(self.runner.run(split, width=self.width, row_order=row_order))
+    def _run(self, split: Split, reference: Run | None = None, row_order: str = "guess") -> Run:
+        may_shuffle = reference is None or split.ranks == 1 or "saw-shuffle" in reference.marks
+        run = read_run(
+            self.runner.run(split, width=self.width, row_order=row_order, may_shuffle=may_shuffle)
+        )
         if self.runner.request.ranks is not None and run.ranks != split.ranks:
             raise InputError(
                 f"With {{ranks}} = {split.ranks}, the script's process group has {run.ranks}. "

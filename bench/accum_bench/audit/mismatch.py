@@ -79,7 +79,9 @@ def repeated_penalty(pairs: list[Pair]) -> Finding | None:
         return None
     rights = [whole(pair.gradients[0]) for pair in pairs]
     extra, *others = (whole(pair.gradients[1]) - rights[i] for i, pair in enumerate(pairs))
-    is_constant = all(same(each, extra, 0.01) for each in others) and not same(rights[0], rights[1], 0.01)
+    is_constant = all(same(each, extra, 0.01) for each in others) and not same(
+        rights[0], rights[1], 0.01
+    )
     if not (is_constant and extra @ pairs[0].reference.first.weights.double() > 0):
         return None
     return Finding(

@@ -58,7 +58,11 @@ def _first_astray(due: list[float], got: list[float], seen: int) -> int | None:
 def _is_near(due: list[float], step: int, rate: float) -> bool:
     """A schedule that is indexed by micro-batch is the same curve, less than a step apart."""
     before = due[step - 1] if step else 2 * due[0] - due[1]
-    after = due[step + 1] if step + 1 < len(due) else due[step] + 2 * (due[step] - before)
+    is_last = step + 1 == len(due)
+    if is_last and math.isclose(rate, due[step], rel_tol=1e-3):
+        return True
+    # A cosine's second step down is three times its first.
+    after = due[step] + 3 * (due[step] - before) if is_last else due[step + 1]
     margin = 1e-6 * max(abs(after - due[step]), abs(before - due[step]))
     around = (before, due[step], after)
     turn = step

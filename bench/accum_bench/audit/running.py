@@ -55,10 +55,19 @@ class Runner:
     guarded: set[str] = field(default_factory=set)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def run(self, split: Split, *, width: str = "float32", row_order: str = "guess") -> Finished:
+    def run(
+        self,
+        split: Split,
+        *,
+        width: str = "float32",
+        row_order: str = "guess",
+        may_shuffle: bool = True,
+    ) -> Finished:
         folder = self.folder / str(next(self._numbers))
         command = self.request.command_for(split)
-        variables = environment.prepare(self._settings(folder, split, width, row_order))
+        variables = environment.prepare(
+            self._settings(folder, split, width, row_order, may_shuffle)
+        )
         self.say(f"{split.title}, {split}: {shlex.join(command)}")
         with (folder / "log").open("wb") as log:
             try:
@@ -84,7 +93,9 @@ class Runner:
         self._require_steps(finished, ending, _end_of(folder / "log"))
         return finished
 
-    def _settings(self, folder: Path, split: Split, width: str, row_order: str) -> Settings:
+    def _settings(
+        self, folder: Path, split: Split, width: str, row_order: str, may_shuffle: bool
+    ) -> Settings:
         request = self.request
         sizes = {request.batch, request.batch // request.accumulated.ranks, request.micro_batch}
         return Settings(
@@ -96,6 +107,7 @@ class Runner:
             accum_steps=split.accum_steps,
             row_counts=sorted({*sizes, request.reference.micro_batch}),
             across_ranks=request.accumulated.ranks > 1,
+            may_shuffle=may_shuffle,
             row_order=row_order,
             width=width,
             caches=environment.download_caches(),

@@ -72,6 +72,7 @@ def _read(dataset: Any, index: Any, key: int) -> Any:
 def _shuffle(original: Function, sampler: Any) -> Iterator[int]:
     """A framework swaps this sampler for the next one when it runs on several ranks."""
     size = len(sampler.data_source)
+    mark("saw-shuffle")
     if not settings().across_ranks or sampler.replacement or sampler.num_samples != size:
         return original(sampler)
     generator = torch.Generator().manual_seed(_next_seed(size))
@@ -80,7 +81,9 @@ def _shuffle(original: Function, sampler: Any) -> Iterator[int]:
 
 def _shuffle_over_ranks(original: Function, sampler: Any) -> Iterator[int]:
     position.has_distributed_sampler = True
+    sampler.shuffle = sampler.shuffle and settings().may_shuffle  # Lightning adds one on ranks
     if settings().across_ranks and sampler.shuffle:
+        mark("saw-shuffle")
         sampler.seed = _next_seed(len(sampler.dataset)) - sampler.epoch
     return original(sampler)
 

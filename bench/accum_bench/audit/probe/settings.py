@@ -23,6 +23,7 @@ class Settings:
     accum_steps: int
     row_counts: list[int]  # the sizes that a batch has in either run
     across_ranks: bool  # whether the two runs have different numbers of ranks
+    may_shuffle: bool  # not where the reference read its rows in order
     row_order: str  # how ranks share a step's rows: guess, interleaved, in_turn or contiguous
     width: str  # float32, float64, or own to leave the script's precision alone
     caches: list[str]  # folders that the guard leaves alone
