@@ -63,6 +63,13 @@ def audit_cost(session: nox.Session) -> None:
 
 
 @nox.session
+def bf16_sums(session: nox.Session) -> None:
+    """Plot the error of bf16 parameters' gradient against k, with and without fp32 sums."""
+    _install(session)
+    session.run("python", "bench/bf16_sums.py", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on all code, mypy on the source, and import-linter."""
     _install(session, "dev")

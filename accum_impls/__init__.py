@@ -2,19 +2,26 @@
 
 from accum_impls import verify
 from accum_impls.language_model import causal_lm
-from accum_impls.objective import Objective, WindowResult
-from accum_impls.splitting import split, split_by_tokens
+from accum_impls.objective import Objective, WholeBatchObjective, WindowResult
+from accum_impls.oom import with_oom_backoff
+from accum_impls.splitting import split, split_by_tokens, windows
 from accum_impls.strategies.fused import fused
+from accum_impls.strategies.grad_cached import grad_cached
 from accum_impls.strategies.loss_scaled import loss_scaled
 from accum_impls.strategies.naive import naive
 from accum_impls.strategies.no_sync import no_sync
 from accum_impls.strategies.token_normalized import token_normalized
+from accum_impls.stream import Stream
+from accum_impls.wide_sums import with_fp32_sums
 
 __all__ = [
     "Objective",
+    "Stream",
+    "WholeBatchObjective",
     "WindowResult",
     "causal_lm",
     "fused",
+    "grad_cached",
     "loss_scaled",
     "naive",
     "no_sync",
@@ -22,4 +29,7 @@ __all__ = [
     "split_by_tokens",
     "token_normalized",
     "verify",
+    "windows",
+    "with_fp32_sums",
+    "with_oom_backoff",
 ]

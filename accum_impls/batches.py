@@ -10,6 +10,8 @@ from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 
 def map_fields(function: Callable[[str, Any], Any], batch: Any, path: str = "batch") -> Any:
     """A batch of the same structure and types, with `function(path, field)` for each field."""
@@ -55,6 +57,15 @@ def take_rows(batch: Any, rows: slice | list[int]) -> Any:
         return field[rows]
 
     return map_fields(take, batch)
+
+
+def to_own_device(batch: Any, device: torch.device) -> Any:
+    """For a batch that came from another rank. What was on the CPU there stays on it."""
+
+    def move(_: str, field: Any) -> Any:
+        return field.to(device) if isinstance(field, torch.Tensor) and not field.is_cpu else field
+
+    return map_fields(move, batch)
 
 
 def _is_field(value: Any) -> bool:

@@ -25,6 +25,18 @@ class Objective:
 
 
 @dataclass(frozen=True)
+class WholeBatchObjective:
+    """A loss in which rows meet, kept apart from the work that each row does alone.
+
+    `encode(model, batch)` returns a tensor, or a tuple or dict of tensors. `loss(encoded)` gets
+    those of all micro-batches and ranks, joined along their first dimension, and returns the loss.
+    """
+
+    encode: Callable[[Any, Any], Any]
+    loss: Callable[[Any], Tensor]
+
+
+@dataclass(frozen=True)
 class WindowResult:
     """`loss` is the mean over the whole window and all ranks: detached, unscaled, on the device."""
 

@@ -1,5 +1,6 @@
 """All knowledge of how a model is spread over ranks."""
 
+import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accum_impls.graph import leaves_of
 
+_Groups = list["dist.ProcessGroup"]
+
 
 class Ranks:
     """The processes that share a window. A plain model without `group` is a single rank."""
@@ -21,20 +24,59 @@ class Ranks:
         self._model = model
         self._sharded, sharded_over = _sharding_of(modules)
         self._wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
-        averaging = [wrapper.process_group for wrapper in self._wrappers] + sharded_over
-        self._group = averaging[0] if group is None and averaging else group
-        self.size = 1 if self._group is None else dist.get_world_size(self._group)
+        averaging = [[wrapper.process_group] for wrapper in self._wrappers] + sharded_over
+        # HSDP has a group for each of its two dimensions.
+        self._groups = [group] if group is not None else averaging[0] if averaging else []
+        self.size = _size_of(self._groups)
+        self.has_fsdp2 = bool(self._sharded)
+        self.is_sharded = self.has_fsdp2 and self.size > 1
+        self.meets_in_forward = self.has_fsdp2 or (
+            self.size > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in modules)
+        )
         _refuse_static_graph(self._wrappers)
         _require_size(averaging, self.size)
 
-    def sum(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
-        """Add up scalars over the ranks, in one collective."""
-        if self.size == 1:
-            return values
-        names = sorted(values)
-        stacked = torch.stack([values[name] for name in names])
-        dist.all_reduce(stacked, group=self._group)
-        return dict(zip(names, stacked.unbind(), strict=True))
+    def sum(self, values: Tensor) -> Tensor:
+        """In place."""
+        for group in self._groups if self.size > 1 else ():
+            dist.all_reduce(values, group=group)
+        return values
+
+    def highest(self, numbers: list[int]) -> list[int]:
+        """Each number's maximum over the ranks. The host waits for it."""
+        values = torch.tensor(numbers, device=next(self._model.parameters()).device)
+        for group in self._groups if self.size > 1 else ():
+            dist.all_reduce(values, dist.ReduceOp.MAX, group=group)
+        return values.tolist()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in the same order on all."""
+        values = [value]
+        for group in self._groups if self.size > 1 else ():
+            lists: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(lists, values, group=group)
+            values = [each for own in lists for each in own]
+        return values
+
+    @property
+    def place(self) -> int:
+        """This rank's position in what `gather` returns."""
+        place = 0
+        for group in reversed(self._groups):
+            place = place * dist.get_world_size(group) + dist.get_rank(group)
+        return place
+
+    def idle_pass(self, syncs: bool) -> None:
+        """Makes the collectives of a pass under DDP, with no micro-batch and adding nothing."""
+        with self.average_gradients(syncs), torch.enable_grad():
+            for wrapper in self._wrappers:
+                wrapper._run_ddp_forward = _VisitWithoutGradient.apply  # type: ignore[method-assign]
+                try:
+                    visit = wrapper(*_trainable(wrapper))
+                finally:
+                    del wrapper._run_ddp_forward
+                if syncs:
+                    visit.backward()
 
     @contextmanager
     def average_gradients(self, enabled: bool = True) -> Iterator[None]:
@@ -70,7 +112,7 @@ class Ranks:
         for parameter in _trainable(self._model):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            dist.all_reduce(parameter.grad.div_(self.size), group=self._group)
+            self.sum(parameter.grad.div_(self.size))
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -112,9 +154,13 @@ def _refuse_static_graph(wrappers: list[DistributedDataParallel]) -> None:
         )
 
 
-def _require_size(averaging: list["dist.ProcessGroup"], size: int) -> None:
-    for group in averaging:
-        if (averaged := dist.get_world_size(group)) != size:
+def _size_of(groups: _Groups) -> int:
+    return math.prod(map(dist.get_world_size, groups))
+
+
+def _require_size(averaging: list[_Groups], size: int) -> None:
+    for groups in averaging:
+        if (averaged := _size_of(groups)) != size:
             raise ValueError(
                 f"The window is shared by {size} ranks, but the model averages over {averaged}. "
                 "Leave `group` out, or pass the one that DDP or FSDP2 was given."
@@ -127,8 +173,8 @@ def fsdp2_modules(modules: Iterable[nn.Module]) -> list[Any]:
     return [each for each in modules if isinstance(each, fsdp.FSDPModule)] if fsdp else []
 
 
-def _sharding_of(modules: list[nn.Module]) -> tuple[list[Any], list["dist.ProcessGroup"]]:
-    """The FSDP2 modules, and the group that they are sharded over."""
+def _sharding_of(modules: list[nn.Module]) -> tuple[list[Any], list[_Groups]]:
+    """The FSDP2 modules, and the groups that they average over."""
     fsdp, tensor = (sys.modules.get(f"torch.distributed.{name}") for name in ("fsdp", "tensor"))
     if fsdp and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in modules):
         raise NotImplementedError("FSDP1 is not supported; use DDP or fully_shard.")
@@ -136,10 +182,16 @@ def _sharding_of(modules: list[nn.Module]) -> tuple[list[Any], list["dist.Proces
     for module in sharded:
         module.reshard()  # after a forward pass alone, the root's weights are still gathered
     parameters = (p for module in modules for p in module._parameters.values())
-    meshes = {p.device_mesh for p in parameters if tensor and isinstance(p, tensor.DTensor)}
-    if meshes and (not sharded or len(meshes) > 1 or any(mesh.ndim > 1 for mesh in meshes)):
+    spread = [p for p in parameters if tensor and isinstance(p, tensor.DTensor)]
+    meshes = {p.device_mesh for p in spread}
+    # FSDP2 shards along the mesh's last dimension, and HSDP copies along the one before.
+    is_data_parallel = all(
+        p.placements[-1].is_shard() and all(each.is_replicate() for each in p.placements[:-1])
+        for p in spread
+    )
+    if meshes and not (sharded and len(meshes) == 1 and is_data_parallel):
         raise NotImplementedError(
-            "Tensor parallelism and HSDP are not supported; use DDP, or fully_shard on one mesh "
-            "dimension."
+            "Tensor parallelism is not supported, nor any model that is spread over several "
+            "meshes. Use DDP, or fully_shard on one mesh."
         )
-    return sharded, [mesh.get_group() for mesh in meshes]
+    return sharded, [mesh.get_all_groups() for mesh in meshes]

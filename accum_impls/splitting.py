@@ -1,7 +1,8 @@
 """Cutting a batch into micro-batches. Every row lands in exactly one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -23,6 +24,19 @@ def split(batch: Batch, rows: int) -> list[Batch]:
     _require_positive("rows", rows)
     starts = range(0, row_count(batch), rows)
     return [take_rows(batch, slice(start, start + rows)) for start in starts]
+
+
+def windows(loader: Iterable[Batch], k: int) -> Iterator[list[Batch]]:
+    """Lists of `k` batches, and a shorter one of those that are left. It reads no further ahead."""
+    _require_positive("k", k)
+    return _windows(iter(loader), k)
+
+
+def _windows(batches: Iterator[Batch], k: int) -> Iterator[list[Batch]]:
+    while window := list(islice(batches, k)):
+        yield window
+        if len(window) < k:  # some loaders start over when they are asked again
+            return
 
 
 def split_by_tokens(

@@ -9,6 +9,7 @@ from torch import Tensor
 Terms = dict[str, Tensor]
 
 _ONLY_TERM = "loss"
+_SLOTS = 8
 
 
 def as_terms(values: Any, device: torch.device) -> Terms:
@@ -23,6 +24,14 @@ def add_terms(many: Iterable[Terms]) -> Terms:
         for name, value in terms.items():
             total[name] = total[name] + value.detach() if name in total else value.detach()
     return total
+
+
+def in_slots(terms: Terms, device: torch.device) -> Tensor:
+    """In the order of their names, then zeros: a rank without micro-batches knows no names."""
+    zeros = torch.zeros(
+        -len(terms) % _SLOTS if terms else _SLOTS, dtype=torch.float64, device=device
+    )
+    return torch.cat([*(terms[name][None] for name in sorted(terms)), zeros])
 
 
 def mean_loss(sums: Terms, counts: Terms) -> Tensor:

@@ -18,17 +18,18 @@ def fused(
     *,
     scaler: GradScaler | None = None,
     group: ProcessGroup | None = None,
+    sync_each: bool = False,
 ) -> WindowResult:
     """`token_normalized`, with weight gradients added straight into `.grad`.
 
     Autograd makes a new gradient for each weight and micro-batch, then adds it. Here linear
     layers and embeddings skip that temporary. The model is as it was when this returns or raises.
     """
-    window = Window(model, micro_batches, objective, scaler, group)
+    window = Window(model, micro_batches, objective, scaler, group, sync_each=sync_each)
     global_counts = window.global_counts()
     with fused_layers(model) as weights:
-        for batch, is_last in window:
-            with window.ranks.average_gradients(is_last):
+        for batch, syncs in window:
+            with window.ranks.average_gradients(syncs):
                 share = mean_loss(window.forward(batch), global_counts)
                 with adding_in_place(weights):
                     window.backward(share * window.ranks.size)

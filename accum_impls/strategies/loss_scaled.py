@@ -18,15 +18,16 @@ def loss_scaled(
     *,
     scaler: GradScaler | None = None,
     group: ProcessGroup | None = None,
+    sync_each: bool = False,
 ) -> WindowResult:
     """Each micro-batch's mean, scaled by its share of the window's rows.
 
     Equals the full batch when every row has the same count, also with a short last micro-batch.
     """
-    window = Window(model, micro_batches, objective, scaler, group)
+    window = Window(model, micro_batches, objective, scaler, group, sync_each=sync_each)
     global_rows = window.global_rows()
-    for batch, is_last in window:
-        with window.ranks.average_gradients(is_last):
+    for batch, syncs in window:
+        with window.ranks.average_gradients(syncs):
             local_mean = mean_loss(window.forward(batch), window.counts(batch))
             # The shares add up to 1 over all ranks, and DDP averages: × ranks makes that a sum.
             window.backward(local_mean * row_count(batch) / global_rows * window.ranks.size)

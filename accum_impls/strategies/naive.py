@@ -20,12 +20,12 @@ def naive(
 ) -> WindowResult:
     """Each micro-batch's mean ÷ k, with gradients synced every time.
 
-    Equals the full batch only when all micro-batches have the same count. Every rank must have
-    the same number of micro-batches.
+    Equals the full batch only when all micro-batches have the same count, and all ranks the same
+    number of them.
     """
-    window = Window(model, micro_batches, objective, scaler, group)
-    for batch, _ in window:
-        with window.ranks.average_gradients():
+    window = Window(model, micro_batches, objective, scaler, group, sync_each=True)
+    for batch, syncs in window:
+        with window.ranks.average_gradients(syncs):
             local_mean = mean_loss(window.forward(batch), window.counts(batch))
             window.backward(local_mean / len(window))
     return window.result()

@@ -24,8 +24,8 @@ def no_sync(
     micro-batches have the same count.
     """
     window = Window(model, micro_batches, objective, scaler, group)
-    for batch, is_last in window:
-        with window.ranks.average_gradients(is_last):
+    for batch, syncs in window:
+        with window.ranks.average_gradients(syncs):
             local_mean = mean_loss(window.forward(batch), window.counts(batch))
             window.backward(local_mean / len(window))
     return window.result()

@@ -17,15 +17,16 @@ def token_normalized(
     *,
     scaler: GradScaler | None = None,
     group: ProcessGroup | None = None,
+    sync_each: bool = False,
 ) -> WindowResult:
     """Each micro-batch's sum ÷ the count of the whole window on all ranks.
 
     Equals the full batch whenever the loss adds up over rows, however the rows are split.
     """
-    window = Window(model, micro_batches, objective, scaler, group)
+    window = Window(model, micro_batches, objective, scaler, group, sync_each=sync_each)
     global_counts = window.global_counts()
-    for batch, is_last in window:
-        with window.ranks.average_gradients(is_last):
+    for batch, syncs in window:
+        with window.ranks.average_gradients(syncs):
             share = mean_loss(window.forward(batch), global_counts)
             # The shares add up to the mean, and DDP averages: × ranks makes that a sum.
             window.backward(share * window.ranks.size)

@@ -92,7 +92,10 @@ def on_rank_traffic(device, name, k):
     for _ in range(3):
         with CollectiveCounter() as counter:
             getattr(accum_impls, name)(model, pieces, PLAIN)
-    return counter.bytes / sum(each.nbytes for each in model.parameters())
+    # DDP broadcasts the buffers once for each gradient that it sends.
+    return divmod(
+        counter.bytes, sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,8 +103,9 @@ def on_rank_traffic(device, name, k):
     [("naive", 6), ("no_sync", 1), ("loss_scaled", 1), ("token_normalized", 1), ("fused", 1)],
 )
 def test_gradients_sent_in_a_window_of_six(two_ranks, device, name, gradients_sent):
-    sent = two_ranks.run(on_rank_traffic, device, name, 6)
-    assert sent == pytest.approx([gradients_sent] * 2, rel=0.01)
+    for gradients, other_bytes in two_ranks.run(on_rank_traffic, device, name, 6):
+        assert gradients == gradients_sent
+        assert other_bytes <= 3 * 8 * 8  # counts, then sums and counts, in 8 slots of float64
 
 
 def on_rank_unwrapped(device, shared):
@@ -122,11 +126,11 @@ def test_a_plain_model_shares_its_window_only_when_given_a_group(two_ranks, devi
 
 def on_rank_refused(device, kind):
     model = ToyLM().to(device)
-    if kind == "HSDP":
+    if kind == "Tensor parallelism":
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-        fully_shard(model, mesh=init_device_mesh(device, (1, 2), mesh_dim_names=("copy", "shard")))
+        parallelize_module(model.lm_head, init_device_mesh(device, (2,)), ColwiseParallel())
     elif kind == "FSDP1":
         from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -138,6 +142,6 @@ def on_rank_refused(device, kind):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("kind", ["FSDP1", "HSDP", "static_graph"])
+@pytest.mark.parametrize("kind", ["FSDP1", "Tensor parallelism", "static_graph"])
 def test_what_is_not_supported_is_refused_by_name(two_ranks, device, kind):
     assert all(kind in message for message in two_ranks.run(on_rank_refused, device, kind))

@@ -2,7 +2,7 @@
 
 import torch
 
-from accum_impls import Objective, causal_lm
+from accum_impls import Objective, Stream, causal_lm
 from accum_impls.verify.generated import losses
 
 PLAIN = Objective(losses.summed, losses.count_targets)
@@ -19,3 +19,11 @@ def objective_and_reference(form, vocabulary, device):
     if form == "multiplied_mask":
         objective = Objective(objective.loss, lambda batch: int(losses.count_targets(batch)))
     return objective, reference
+
+
+def streamed(model, micro_batches, objective, **options):
+    """A Stream in the shape of a strategy."""
+    stream = Stream(model, objective, **options)
+    for batch in micro_batches:
+        stream.add(batch)
+    return stream.finish()

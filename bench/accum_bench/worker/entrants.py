@@ -20,7 +20,7 @@ from accum_impls.window import Window
 
 Batch = dict[str, Tensor]
 
-# Keeps k the same on all ranks when the batch does not divide; `naive` would hang otherwise.
+# Keeps k the same on all ranks when the batch does not divide, as a sampler's padding does.
 _NO_TARGETS = Row([0, 0], first_target=2)
 
 
@@ -33,8 +33,8 @@ def undivided(
 ) -> WindowResult:
     """A common mistake, kept for comparison: the means are summed, so k times too large."""
     window = Window(model, micro_batches, objective, scaler, None)
-    for batch, is_last in window:
-        with window.ranks.average_gradients(is_last):
+    for batch, syncs in window:
+        with window.ranks.average_gradients(syncs):
             window.backward(mean_loss(window.forward(batch), window.counts(batch)))
     return window.result()
 

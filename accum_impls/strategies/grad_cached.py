@@ -1,0 +1,101 @@
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from accum_impls.autocast import without_autocast
+from accum_impls.objective import Objective, WholeBatchObjective, WindowResult
+from accum_impls.parallel import Ranks
+from accum_impls.replay import Buffers, RandomState
+from accum_impls.window import Window, as_list
+
+
+def grad_cached(
+    model: nn.Module,
+    micro_batches: Iterable[Any],
+    objective: WholeBatchObjective,
+    *,
+    scaler: GradScaler | None = None,
+    group: ProcessGroup | None = None,
+    sync_each: bool = False,
+) -> WindowResult:
+    """Encodes every micro-batch, takes the loss on them all, then encodes again with gradients.
+
+    Equals the full batch when rows meet only in `loss`. It costs one more forward pass.
+    """
+    if not isinstance(objective, WholeBatchObjective):
+        raise TypeError("grad_cached takes a WholeBatchObjective(encode, loss).")
+    batches, device = as_list(micro_batches), next(model.parameters()).device
+    # By the chain rule, the gradient of encoding · (d loss / d encoding) is a micro-batch's part.
+    slopes: list[Tensor | None] = []
+
+    def along_slopes(model: nn.Module, batch: Any) -> Tensor:
+        encoded = tree_leaves(objective.encode(model, batch))
+        pairs = zip(encoded, slopes or [None] * len(encoded), strict=True)
+        products = [(e * (0 if s is None else s)).sum() for e, s in pairs if e.requires_grad]
+        return sum(products, torch.zeros((), device=device))
+
+    chained = Objective(along_slopes, lambda batch: 1)
+    window = Window(model, batches, chained, None, group, sync_each=sync_each)
+    if not window.ranks.is_sharded:
+        window.ranks.idle_pass(syncs=False)  # DDP's first forward pass makes collectives
+    buffers, states, encodings = Buffers(model), [], []
+    with torch.no_grad():
+        for filler in window.fillers if window.ranks.is_sharded else ():
+            objective.encode(model, filler)
+        for batch in batches:
+            states.append(RandomState(device))
+            encodings.append(_as_leaves(objective.encode(model, batch)))
+    buffers.restore()
+    torch.clear_autocast_cache()  # casts that were made without a graph would pass no gradient on
+
+    loss = objective.loss(_joined(encodings, window.ranks, device))
+    if batches or loss.requires_grad:
+        with without_autocast(device):
+            (loss if scaler is None else scaler.scale(loss)).backward()
+    afterwards = RandomState(device)
+    for position, (batch, syncs) in enumerate(window):
+        states[position].restore()  # so that dropout drops what it did the first time
+        slopes[:] = [each.grad for each in tree_leaves(encodings[position])]
+        with window.ranks.average_gradients(syncs):
+            # Each rank holds a part of one loss, and DDP averages: × ranks makes that a sum.
+            window.backward(window.forward(batch)["loss"] * window.ranks.size)
+    afterwards.restore()
+    return WindowResult(loss.detach())
+
+
+def _as_leaves(encoded: Any) -> Any:
+    tensors, structure = tree_flatten(encoded)
+    if not tensors or not all(isinstance(each, Tensor) and each.dim() for each in tensors):
+        raise TypeError(
+            "encode has to return a tensor, or a tuple or dict of tensors, each with a first "
+            "dimension to be joined along."
+        )
+    # Copies, since a view such as hidden[:, 0] would keep all of `hidden` alive.
+    leaves = [each.clone().requires_grad_(each.is_floating_point()) for each in tensors]
+    return tree_unflatten(leaves, structure)
+
+
+def _joined(encodings: list[Any], ranks: Ranks, device: torch.device) -> Any:
+    """The other ranks' encodings are constants here; their gradients are those ranks' work."""
+    if ranks.size > 1:
+        by_rank = ranks.gather(tree_map(lambda each: each.detach().cpu(), encodings))
+        by_rank = tree_map(lambda each: each.to(device), by_rank)
+        by_rank[ranks.place] = encodings
+        encodings = [encoding for own in by_rank for encoding in own]
+    if not encodings:
+        raise ValueError("A window needs at least one micro-batch.")
+    return tree_map(_along_rows, *encodings)
+
+
+def _along_rows(*parts: Tensor) -> Tensor:
+    if len(shapes := {tuple(each.shape[1:]) for each in parts}) > 1:
+        raise ValueError(
+            f"encode returned rows of the shapes {sorted(shapes)}, which cannot be joined. Pool "
+            "them, or put the tokens in the first dimension."
+        )
+    return torch.cat(parts)

@@ -1,0 +1,89 @@
+"""The error of a bf16 model's gradient against k, with the running sum in bf16 and in fp32."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+
+from accum_bench import machine
+from accum_bench.data.docstrings import read_docstrings
+from accum_bench.data.rows import encode
+from accum_bench.data.tokenizer import WordTokenizer
+from accum_bench.report.wording import describe_hardware
+from accum_bench.suite import BuiltinModel
+from accum_bench.worker.entrants import collate
+from accum_bench.workloads.transformer import Transformer
+from accum_impls import causal_lm, split, token_normalized, with_fp32_sums
+from accum_impls.verify.float64 import float64_copy
+from accum_impls.verify.oracle import full_batch
+from accum_impls.verify.precision import gradient_of
+from accum_impls.verify.tolerance import distance
+
+MICRO_BATCH, LENGTH, KS = 2, 32, (1, 4, 16, 64, 256, 1024)
+SUMS = {"sum in bf16": token_normalized, "sum in fp32": with_fp32_sums(token_normalized)}
+PAGE = """# A running sum in bf16
+
+![Gradient error against k](error-vs-k.png)
+
+{table}
+
+The model is the built-in transformer with 2 layers of width 64, random weights and bf16 parameters.
+A window is k micro-batches of 2 docstrings, cut at 32 tokens. The error is the relative L2 distance
+from the full batch in float64. What is left with an fp32 sum is the rounding of forward and backward.
+
+```sh
+{command}
+```
+
+{hardware}; torch {torch}. The figures are in [errors.csv](errors.csv).
+"""  # noqa: E501
+
+
+def errors() -> pd.DataFrame:
+    torch.manual_seed(0)
+    examples = read_docstrings(2 * MICRO_BATCH * KS[-1]).sample
+    tokenizer = WordTokenizer(examples, 512)
+    rows = encode(examples, tokenizer, LENGTH, MICRO_BATCH * KS[-1]).rows
+    shape = BuiltinModel(vocabulary=tokenizer.size, width=64, mlp_width=128, layers=2, heads=2)
+    model, found = Transformer(shape).bfloat16(), {}
+    for k in KS:
+        batch = collate([rows[each % len(rows)] for each in range(MICRO_BATCH * k)])
+        oracle = full_batch(float64_copy(model), lambda m, b=batch: m(**b)["loss"], "fp64")
+        for name, strategy in SUMS.items():
+            model.zero_grad()
+            strategy(model, split(batch, MICRO_BATCH), causal_lm())
+            found[k, name] = distance(gradient_of(model), oracle.gradient).relative
+    return pd.Series(found).unstack().rename_axis("k")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results/bf16-sums"))
+    out = parser.parse_args().out
+    out.mkdir(parents=True, exist_ok=True)
+    table = errors()
+    table.to_csv(out / "errors.csv", float_format="%.6g")
+    figure = Figure((6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    (100 * table).plot(ax=axes, marker="o", color=["#D55E00", "#0072B2"], grid=True)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(KS, map(str, KS))
+    axes.set(xlabel="k, micro-batches in a window", ylabel="gradient error, %", ylim=0)
+    figure.savefig(out / "error-vs-k.png", dpi=120)
+    lines = [f"| k | {' | '.join(table.columns)} |", "|--:|--:|--:|"]
+    lines += [f"| {k} | {first:.2%} | {second:.2%} |" for k, first, second in table.itertuples()]
+    page = PAGE.format(
+        table="\n".join(lines),
+        command=shlex.join(["nox", "-s", "bf16_sums", "--", *sys.argv[1:]]),
+        hardware=describe_hardware(machine.describe([])),
+        torch=torch.__version__,
+    )
+    (out / "README.md").write_text(page, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""The examples run, and the recipes that they replace are caught."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from accum_impls import Objective, split, token_normalized, verify
+from accum_impls.terms import mean_loss
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize("name", ["contrastive", "ppo"])
+def test_an_example_lowers_its_loss(name, capsys):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    losses = [float(line.removeprefix("loss ")) for line in lines if line.startswith("loss ")]
+    assert losses[-1] < losses[0] - 0.05
+
+
+def test_ppo_is_exact_and_slicing_without_dividing_or_whitening_each_piece_is_not():
+    ppo = runpy.run_path(str(EXAMPLES / "ppo.py"))
+    objective, whitened = ppo["PPO"], ppo["whitened"]
+    model, batch = ppo["policy"](), whitened(ppo["rollouts"]())
+
+    def never_divides(model, pieces, objective):
+        for piece in pieces:
+            counts = {name: each.double() for name, each in objective.count(piece).items()}
+            mean_loss(objective.loss(model, piece), counts).backward()
+
+    def cause(strategy, objective):
+        return verify.check(strategy, model, batch, objective, split=lambda b: split(b, 4)).cause
+
+    each_piece = Objective(lambda m, piece: objective.loss(m, whitened(piece)), objective.count)
+    assert cause(token_normalized, objective) is None
+    assert cause(never_divides, objective) == "not_divided"
+    assert cause(token_normalized, each_piece) == "batch_coupled"
+
+
+@pytest.mark.timeout(300)
+def test_the_lightning_module_passes_an_audit_on_two_ranks_with_a_short_window(tmp_path):
+    pytest.importorskip("lightning")
+    command = [sys.executable, "-m", "accum_bench", "audit", "--batch=16", "--micro-batch=2"]
+    command += ["--ranks=2", "--", "env", "CUDA_VISIBLE_DEVICES=", sys.executable]
+    command += [EXAMPLES / "lightning_stream.py", "{micro_batch}", "{accum_steps}", "{ranks}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "10 = 4 × 2 + 2 × 1, 2 ranks" in done.stdout
