@@ -1,5 +1,6 @@
 """The command, end to end, under real torchrun."""
 
+import re
 import shlex
 import signal
 import subprocess
@@ -52,7 +53,7 @@ def test_verifies_measures_and_reports(tmp_path, suite, device):
     done = accum_bench(
         tmp_path,
         f"run tiny.toml --out 'my run' --device {device} --ranks {ranks} --repeats 2 "
-        "--precision fp32 --precision fp16",
+        "--precision fp32 --precision fp16 --metric-lines",
     )
     assert done.returncode == 0, done.stderr
     assert "Fastest correct" in done.stdout
@@ -60,6 +61,8 @@ def test_verifies_measures_and_reports(tmp_path, suite, device):
     out = tmp_path / "my run"
     table = pd.read_csv(out / "summary.csv")
     assert set(table.status) == {"ok"}
+    printed = re.findall(r"\bstep_ms=([\d.]+);", done.stdout)
+    assert list(map(float, printed)) == pytest.approx(list(table.step_ms))
     assert (table.step_ms_low <= table.step_ms).all()
     assert table.reserved_mib.notna().all() == (device == "cuda")
     exact = table.strategy.isin(["token_normalized", "tuned", "full_batch"])
@@ -76,7 +79,9 @@ def test_verifies_measures_and_reports(tmp_path, suite, device):
     assert {len(each.seconds_by_rank) for each in results.of(Timing)} == {ranks}
     if ranks == 2:
         sent = rows.collective_bytes
-        assert sent["naive"] / sent["no_sync"] == pytest.approx(2, rel=1e-3)
+        gradient = 4 * results.header.workloads[0].parameters
+        assert (sent["naive"] // gradient, sent["no_sync"] // gradient) == (2, 1)
+        assert max(sent["naive"] % gradient, sent["no_sync"] % gradient) <= 3 * 8 * 8
         assert len(list(out.glob("plots/*.png"))) == 7
 
     page = (out / "index.html").read_bytes()

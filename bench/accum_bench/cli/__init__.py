@@ -79,6 +79,9 @@ def run(
     timeout: Annotated[
         float | None, _option("SECONDS", "The limit for one step or check. Left out: 900.")
     ] = None,
+    metric_lines: Annotated[
+        bool, typer.Option("--metric-lines", help="Also print name=value; for a tuner to read.")
+    ] = False,
 ) -> None:
     """Verify and measure each configuration under torchrun, then write the report.
 
@@ -102,7 +105,7 @@ def run(
         "timeout": timeout,
     }
     overrides = {name: value for name, value in options.items() if value not in (None, [])}
-    raise typer.Exit(run_suite(suite, overrides, device or ["auto"], out))
+    raise typer.Exit(run_suite(suite, overrides, device or ["auto"], out, metric_lines))
 
 
 @app.command(epilog="Example: accum-bench verify --strategy train.py:accumulate --ranks 2")
@@ -184,6 +187,42 @@ def audit(
         command or [], batch, micro_batch, reference_micro_batch, ranks, steps, timeout
     )
     raise typer.Exit(audit_script(request, json_file))
+
+
+@app.command(epilog="Example: accum-bench plan --batch 61 --memory 200MiB")
+def plan(
+    batch: Annotated[int, _option("ROWS", "Rows in a step, on one device.")],
+    memory: Annotated[str, _option("SIZE", "What a step may take, such as 24GiB.")],
+    suite: Annotated[
+        str | None, typer.Argument(metavar="[SUITE]", help="Sets the built-in model, as for run.")
+    ] = None,
+    model: Annotated[str | None, _option("SOURCE", "As for run.")] = None,
+    tokenizer: Annotated[str | None, _option("SOURCE", "As for run.")] = None,
+    data: Annotated[str | None, _option("FILE", "As for run.")] = None,
+    max_length: Annotated[int | None, _option("TOKENS", "Longer rows are cut.")] = None,
+    precision: Annotated[str | None, _option("NAME", "fp32, bf16 or fp16.")] = None,
+    device: Annotated[str, _option("NAME", "auto, cpu or cuda.")] = "auto",
+    steps: Annotated[int | None, _option("N", "Timed steps in a launch. Left out: 2.")] = None,
+    repeats: Annotated[int | None, _option("N", "Timed launches. Left out: 3.")] = None,
+    timeout: Annotated[float | None, _option("SECONDS", "The limit for one step.")] = None,
+    json_file: JsonFile = None,
+) -> None:
+    """Measure the ways to split a batch, and give the fastest exact one that fits."""
+    from accum_bench.cli.plan import plan_split
+
+    options = {
+        "batch": batch,
+        "model": model,
+        "tokenizer": tokenizer,
+        "data": data,
+        "max_length": max_length,
+        "precision": precision,
+        "steps": steps,
+        "repeats": repeats,
+        "timeout": timeout,
+    }
+    overrides = {name: value for name, value in options.items() if value is not None}
+    raise typer.Exit(plan_split(suite, overrides, memory, device, json_file))
 
 
 @app.command(epilog="Example: accum-bench report reports/cpu")

@@ -1,5 +1,6 @@
 """What the terminal shows: progress on standard error, the answer on standard output."""
 
+import csv
 import time
 from pathlib import Path
 from types import TracebackType
@@ -10,6 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from accum_bench.report import Report
 
 _QUIET_S = 10
+_METRICS = "strategy batch micro_batch ranks precision status verdict grad_error step_ms"
+_METRICS += " tokens_per_s peak_mib"
 
 
 class ProgressDisplay:
@@ -64,3 +67,10 @@ def print_report(report: Report, folder: Path) -> None:
         for finding in answer.findings:
             print(f"- {finding}")
     print(f"\nReport: {folder / 'index.html'} (also README.md and summary.csv)")
+
+
+def print_metric_lines(folder: Path) -> None:
+    """One line for each configuration. What was not measured is left out."""
+    with (folder / "summary.csv").open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file):
+            print(" ".join(f"{name}={row[name]};" for name in _METRICS.split() if row[name]))

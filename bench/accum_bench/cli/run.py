@@ -15,14 +15,18 @@ from accum_bench.sweep import Sweep
 
 
 def run_suite(
-    suite_name: str | None, overrides: dict[str, Any], device_names: list[str], out: Path | None
+    suite_name: str | None,
+    overrides: dict[str, Any],
+    device_names: list[str],
+    out: Path | None,
+    metric_lines: bool = False,
 ) -> ExitStatus:
     started = time.monotonic()
     out = out or Path("results", datetime.now().strftime("%Y-%m-%d-%H%M%S"))
     store.require_unused(out)
     load_suite(suite_name or "default", overrides)  # a typo is answered before torch is imported
 
-    from accum_bench.cli.display import ProgressDisplay, print_report
+    from accum_bench.cli.display import ProgressDisplay, print_metric_lines, print_report
     from accum_bench.report import write_report
     from accum_bench.report.wording import describe_data, describe_model
     from accum_bench.workloads.prepare import prepare_workloads
@@ -69,6 +73,8 @@ def run_suite(
     store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
     report = write_report(out)
     print_report(report, out)
+    if metric_lines:
+        print_metric_lines(out)
     status, reason = report.outcome
     if reason:
         display.say(f"accum-bench: {reason}")

@@ -1,0 +1,1 @@
+"""Finds the fastest exact split of a batch that fits in a given memory."""

@@ -1,0 +1,127 @@
+"""A plan's throw-away launches. Running out of memory ends a launch, and not the plan."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from accum_bench.job import Job, Progress, Task
+from accum_bench.launch import Breakdown, launch
+from accum_bench.schema import Configuration, Device, Memory, OracleNote, Precision, Record, Timing
+from accum_bench.workloads.recipe import Recipe
+
+_ROWS_FOR_THE_CHECK = 4
+
+
+class LaunchFailedError(Exception):
+    def __init__(self, breakdown: Breakdown) -> None:
+        super().__init__(f"A launch ended with {breakdown.status}: {breakdown.message}")
+
+
+class _OverBudgetError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Bench:
+    recipe: Recipe
+    batch: int
+    device: Device
+    precision: Precision
+    timeout: float
+
+    def peaks(self, sizes: list[int], budget: int) -> dict[int, int]:
+        """Bytes for each size, up to the first that is too large, with every row the longest."""
+        longest = max(self.recipe.rows, key=lambda row: (len(row.ids), row.targets))
+        # From the second micro-batch on, the gradient is there as well.
+        shapes = [(min(self.batch, 2 * size), size) for size in sizes]
+        tasks = [Task(stage="memory", configuration=index) for index in range(len(sizes))]
+        peaks: dict[int, int] = {}
+
+        def note(record: Record) -> None:
+            if isinstance(record, Memory):
+                peak = max(record.reserved_by_rank or record.allocated_by_rank)
+                peaks[sizes[record.configuration]] = peak
+                if peak > budget:
+                    raise _OverBudgetError
+
+        worst = self.recipe.model_copy(update={"rows": [longest] * self.batch})
+        with suppress(_OverBudgetError):
+            self._launch(worst, shapes, [Task(stage="warm_up", configuration=0), *tasks], note)
+        return peaks
+
+    def seconds(self, sizes: list[int], steps: int) -> dict[int, float]:
+        """One launch's mean step for each size that finished. The sizes take turns."""
+        times: dict[int, list[float]] = {size: [] for size in sizes}
+
+        def note(record: Record) -> None:
+            if isinstance(record, Timing):
+                times[sizes[record.configuration]].append(max(record.seconds_by_rank))
+
+        indices = range(len(sizes))
+        tasks = [Task(stage="warm_up", configuration=index) for index in indices]
+        tasks += [
+            Task(stage="timing", configuration=(index + window) % len(sizes), window=window)
+            for window in range(steps)
+            for index in indices
+        ]
+        if breakdown := self._launch(self.recipe, [(self.batch, s) for s in sizes], tasks, note):
+            raise LaunchFailedError(breakdown)
+        return {size: sum(each) / steps for size, each in times.items()}
+
+    def adds_over_rows(self) -> bool | None:
+        """Whether any split can be exact. None if float64 does not fit, or the model is random."""
+        notes: list[Record] = []
+        shape = (_ROWS_FOR_THE_CHECK, _ROWS_FOR_THE_CHECK)
+        with suppress(LaunchFailedError):
+            self._launch(
+                self.recipe, [shape], [Task(stage="oracle", configuration=0)], notes.append
+            )
+        found = (each for each in notes if isinstance(each, OracleNote) and each.repeatable)
+        return next((each.adds_over_rows for each in found), None)
+
+    def _launch(
+        self,
+        recipe: Recipe,
+        shapes: list[tuple[int, int]],
+        tasks: list[Task],
+        on_record: Callable[[Record], None],
+    ) -> Breakdown | None:
+        """Only running out of memory is returned."""
+        configurations = [
+            Configuration(
+                workload="",
+                device=self.device,
+                precision=self.precision,
+                batch=batch,
+                ranks=1,
+                parallel="none",
+                strategy="token_normalized",
+                micro_batch=size,
+                timed=True,
+            )
+            for batch, size in shapes
+        ]
+
+        def on_progress(progress: Progress) -> None:
+            for record in progress.records:
+                on_record(record)
+
+        with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
+            job = Job(
+                recipe=recipe,
+                device=self.device,
+                ranks=1,
+                steps=1,
+                configurations=configurations,
+                tasks=tasks,
+                oracle_folder=Path(folder),
+                timeout=self.timeout,
+                sweep_pid=os.getpid(),
+            )
+            breakdown = launch(job, on_progress)
+        if breakdown is not None and breakdown.status != "oom":
+            raise LaunchFailedError(breakdown)
+        return breakdown
