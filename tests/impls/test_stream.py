@@ -65,3 +65,14 @@ def test_a_window_without_targets_gives_zeros_and_one_without_batches_an_error()
     assert not torch.cat([each.grad.flatten() for each in model.parameters()]).any()
     with pytest.raises(ValueError, match="at least one micro-batch"):
         Stream(model, PLAIN).finish()
+
+
+def test_with_a_scaler_a_small_first_count_does_not_overflow(device):
+    model, gradients = ToyLM().to(device), []
+    pieces = [make_batch(rows, device=device) for rows in ([".."], [".t"], RAGGED * 20)]
+    for strategy in (token_normalized, streamed):
+        model.zero_grad()
+        with torch.autocast(device, torch.float16):
+            strategy(model, pieces, PLAIN, scaler=torch.amp.GradScaler(device, init_scale=1024))
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters()]))
+    assert (gradients[1] - gradients[0]).norm() < 0.005 * gradients[0].norm()

@@ -13,6 +13,7 @@ from accum_bench.plan.measuring import Bench, LaunchFailedError
 from accum_bench.suite import Suite, load_suite
 
 _MIB = 2**20
+_ROWS_DRAWN = 2000  # the longest sets the memory, so a few windows' rows would not do
 _EFFORT = {"steps": 2, "repeats": 3}
 
 
@@ -33,7 +34,8 @@ def plan_split(
     devices, gpus = machine.choose_devices([device_name])
     suite = load_suite(suite_name or machine.fitting_suite(devices, gpus), overrides)
     suite = machine.fit_to_gpus(suite, gpus, set(overrides)) if gpus else suite
-    prepared, *others = prepare_workloads(suite, _say)
+    windows = max(suite.steps, -(-_ROWS_DRAWN // suite.sweep.batch[0]))
+    prepared, *others = prepare_workloads(suite.model_copy(update={"steps": windows}), _say)
     if others or len(suite.sweep.precision) > 1:
         raise InputError("A plan is for one model, data file, length and precision.")
     _say(f"Model: {describe_model(prepared.workload)}\nData: {describe_data(prepared.workload)}")
