@@ -4,17 +4,20 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-FORMAT = 1
+FORMAT = 2  # each format only adds to the one before, so defaults stand in for migrations
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Parallel = Literal["none", "ddp", "fsdp2", "hsdp"]
 Stage = Literal[
-    "set_up", "oracle", "baseline", "skew", "logic", "rounding", "warm_up", "timing", "memory"
-]
+    "set_up", "link", "oracle", "baseline", "skew", "logic", "rounding", "warm_up", "timing",
+    "memory",
+]  # fmt: skip
 FailureStatus = Literal["oom", "crash", "timeout"]
 
 # A failure in these costs the verdict or a plot, but the configuration can still be measured.
-JUDGING_STAGES: tuple[Stage, ...] = ("oracle", "baseline", "skew", "logic")
+JUDGING_STAGES: tuple[Stage, ...] = ("link", "oracle", "baseline", "skew", "logic")
+SHARDED: tuple[Parallel, ...] = ("fsdp2", "hsdp")
 
 
 class Frozen(BaseModel):
@@ -31,24 +34,26 @@ class Environment(Frozen):
 
 
 class Workload(Frozen):
-    """A model and its text."""
+    """A model, its data and its loss. What only text has is empty for a user's own batches."""
 
     name: str
+    loss: Literal["causal_lm", "sums", "whole_batch"] = "causal_lm"
+    unit: Literal["tokens", "rows"] = "tokens"  # what `Timing.tokens` and `Piece.tokens` count
     model: str
-    pretrained: bool
+    pretrained: bool = False
     parameters: int
-    head_parameters: int
-    vocabulary: int
-    tokenizer: str
+    head_parameters: int = 0
+    vocabulary: int = 0
+    tokenizer: str = ""
     data: str
     data_sha256: str
-    max_length: int
+    max_length: int = 0
     rows_read: int
     rows_used: int
-    rows_truncated: int
-    rows_skipped: int
-    lengths: list[int]
-    targets: list[int]
+    rows_truncated: int = 0
+    rows_skipped: int = 0
+    lengths: list[int] = []
+    targets: list[int] = []
 
 
 class Configuration(Frozen):
@@ -59,8 +64,9 @@ class Configuration(Frozen):
     precision: Precision
     batch: int
     ranks: int
-    parallel: Literal["none", "ddp"]
+    parallel: Parallel
     strategy: str
+    sync_each: bool = False
     micro_batch: int
     timed: bool
 
@@ -75,6 +81,7 @@ class Header(Frozen):
     suite: str
     steps: int
     repeats: int
+    nodes: int = 1
     environment: Environment
     workloads: list[Workload]
     configurations: list[Configuration]
@@ -98,7 +105,12 @@ class Piece(Frozen):
 
     width: int
     tokens: int
-    targets_by_row: list[int]
+    targets_by_row: list[int | float]  # the count of the loss's first term
+    further_terms: list[list[int | float]] = []
+
+    @property
+    def counts_by_row(self) -> list[tuple[float, ...]]:
+        return list(zip(self.targets_by_row, *self.further_terms, strict=True))
 
 
 class LogicCheck(Frozen):
@@ -149,6 +161,15 @@ class SkewPoint(Frozen):
     error: float
 
 
+class Link(Frozen):
+    """A bare all-reduce over the ranks of several nodes."""
+
+    kind: Literal["link"] = "link"
+    ranks: int
+    bytes: int
+    seconds: float
+
+
 class Failure(Frozen):
     kind: Literal["failure"] = "failure"
     configuration: int
@@ -175,6 +196,7 @@ Record = Annotated[
     | Timing
     | Memory
     | SkewPoint
+    | Link
     | Failure
     | Notice
     | Footer,
