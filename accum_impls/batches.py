@@ -45,7 +45,8 @@ def row_count(batch: Any) -> int:
     for path, size in others:
         if size != rows:
             raise ValueError(
-                f"The fields disagree on the number of rows: {first} has {rows}, {path} has {size}."
+                f"The fields disagree on the number of rows: {first} has {rows}, {path} has "
+                f"{size}. Keep a tensor that all rows share in the objective, not in the batch."
             )
     return rows
 

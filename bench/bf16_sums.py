@@ -10,12 +10,12 @@ import torch
 from matplotlib.figure import Figure
 
 from accum_bench import machine
+from accum_bench.data.collating import collate
 from accum_bench.data.docstrings import read_docstrings
 from accum_bench.data.rows import encode
 from accum_bench.data.tokenizer import WordTokenizer
 from accum_bench.report.wording import describe_hardware
 from accum_bench.suite import BuiltinModel
-from accum_bench.worker.entrants import collate
 from accum_bench.workloads.transformer import Transformer
 from accum_impls import causal_lm, split, token_normalized, with_fp32_sums
 from accum_impls.verify.float64 import float64_copy

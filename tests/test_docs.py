@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from accum_bench.data.collating import collate
 from accum_bench.data.rows import Row
 from accum_bench.suite import BuiltinModel, load_suite
-from accum_bench.worker.entrants import collate
 from accum_bench.workloads.transformer import Transformer
 
 ROOT = Path(__file__).parents[1]

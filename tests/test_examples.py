@@ -1,5 +1,6 @@
 """The examples run, and the recipes that they replace are caught."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -7,18 +8,38 @@ from pathlib import Path
 
 import pytest
 
+from accum_bench.launch import torchrun_environment
 from accum_impls import Objective, split, token_normalized, verify
 from accum_impls.terms import mean_loss
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+def assert_the_loss_falls(output):
+    losses = [float(each) for each in re.findall(r"^loss (.*)", output, re.MULTILINE)]
+    assert losses[-1] < losses[0] - 0.05
+
+
 @pytest.mark.parametrize("name", ["contrastive", "ppo"])
 def test_an_example_lowers_its_loss(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-    lines = capsys.readouterr().out.splitlines()
-    losses = [float(line.removeprefix("loss ")) for line in lines if line.startswith("loss ")]
-    assert losses[-1] < losses[0] - 0.05
+    assert_the_loss_falls(capsys.readouterr().out)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("name", ["out_of_memory", "sharded"])
+def test_so_does_one_that_needs_its_own_processes(name):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [*torchrun, "--nproc-per-node=2"] if name == "sharded" else []
+    done = subprocess.run(
+        [sys.executable, *launcher, EXAMPLES / f"{name}.py"],
+        env=torchrun_environment(1) | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert_the_loss_falls(done.stdout)
+    assert ("Out of memory" in done.stderr) == (name == "out_of_memory")
 
 
 def test_ppo_is_exact_and_slicing_without_dividing_or_whitening_each_piece_is_not():

@@ -88,7 +88,7 @@ def float64_copy(model: nn.Module, *, recompute: bool = False) -> nn.Module:
     """
     twin = double(model)
     if recompute:
-        for block in _repeated_blocks(twin):
+        for block in repeated_blocks(twin):
             # Backward runs the block again, outside the model's own forward.
             vars(block)["forward"] = _recomputed(_in_float64(block.forward))
     vars(twin)["forward"] = _in_float64(twin.forward)
@@ -98,7 +98,7 @@ def float64_copy(model: nn.Module, *, recompute: bool = False) -> nn.Module:
 @contextmanager
 def recomputing(model: nn.Module) -> Iterator[None]:
     """The same saving of memory for a model in its own precision."""
-    blocks = [block for block in _repeated_blocks(model) if "forward" not in vars(block)]
+    blocks = [block for block in repeated_blocks(model) if "forward" not in vars(block)]
     try:
         for block in blocks:
             vars(block)["forward"] = _recomputed(block.forward)
@@ -149,7 +149,8 @@ def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
+def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList):
-        return list(dict.fromkeys(module))
-    return [block for child in module.children() for block in _repeated_blocks(child)]
+        blocks = dict.fromkeys(module)
+        return [each for each in blocks if not isinstance(each, nn.ModuleList | nn.ModuleDict)]
+    return [block for child in module.children() for block in repeated_blocks(child)]

@@ -1,6 +1,7 @@
 """Starts one job under torchrun, follows its progress, and leaves no process behind."""
 
 import contextlib
+import math
 import os
 import re
 import socket
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,17 +38,30 @@ class Breakdown(NamedTuple):
     log: str
 
 
-def torchrun_command(ranks: int, module: str, *arguments: str) -> list[str]:
-    # --standalone picks a free port, so two runs at once do not meet.
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+class Placement(NamedTuple):
+    """Where a launch's ranks meet. Alone, torchrun picks a free port, so two runs do not clash."""
+
+    options: Sequence[str] = ("--standalone", "--local-addr=127.0.0.1")
+    interface: str | None = None
+    should_stop: Callable[[], bool] = lambda: False
+
+
+_ALONE = Placement()
+
+
+def torchrun_command(
+    ranks: int, module: str, *arguments: str, placement: Placement = _ALONE
+) -> list[str]:
+    options = [*placement.options, f"--nproc-per-node={ranks}"]
     return [sys.executable, "-m", "torch.distributed.run", *options, "-m", module, *arguments]
 
 
-def torchrun_environment(threads: int) -> dict[str, str]:
+def torchrun_environment(threads: int, placement: Placement = _ALONE) -> dict[str, str]:
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
-    # Left alone, gloo resolves the host's name, which can stall or fail.
+    # Left alone, gloo resolves the host's name, which can stall, fail or lead to the wrong card.
+    wanted = ("lo", "lo0") if placement is _ALONE else (placement.interface,)
     for _, interface in socket.if_nameindex():
-        if interface in ("lo", "lo0"):
+        if interface in wanted:
             environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     return environment
 
@@ -78,9 +92,12 @@ def exit_with(pid: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def launch(job: Job, on_progress: Callable[[Progress], None]) -> Breakdown | None:
+def launch(
+    job: Job, on_progress: Callable[[Progress], None], placement: Placement = _ALONE
+) -> Breakdown | None:
     """Calls `on_progress` after set-up and after each task. Returns why it ended early, if so."""
-    environment = torchrun_environment(max(1, usable_cores() // job.ranks))
+    local_ranks = job.ranks // job.nodes
+    environment = torchrun_environment(max(1, usable_cores() // local_ranks), placement)
     environment["HF_HUB_OFFLINE"] = "1"  # everything was downloaded before the first launch
     with tempfile.TemporaryDirectory(prefix="accum-bench-") as name:
         folder = Path(name)
@@ -89,7 +106,7 @@ def launch(job: Job, on_progress: Callable[[Progress], None]) -> Breakdown | Non
         kills_before = _kernel_oom_kills()
         with (folder / "log").open("wb") as log_file:
             process = subprocess.Popen(
-                torchrun_command(job.ranks, WORKER, name),
+                torchrun_command(local_ranks, WORKER, name, placement=placement),
                 cwd=folder,  # away from the user's files, which could shadow a module
                 env=environment | {"TMPDIR": name},  # torchrun leaves a folder there
                 stdin=subprocess.DEVNULL,
@@ -98,7 +115,9 @@ def launch(job: Job, on_progress: Callable[[Progress], None]) -> Breakdown | Non
                 start_new_session=True,  # Ctrl-C reaches this process alone, which cleans up
             )
             try:
-                lines, waited = _follow(process, folder / PROGRESS_FILE, job, on_progress)
+                lines, waited = _follow(
+                    process, folder / PROGRESS_FILE, job, on_progress, placement.should_stop
+                )
             finally:
                 kill_tree(process)
         if lines > len(job.tasks):
@@ -114,13 +133,15 @@ def _follow(
     path: Path,
     job: Job,
     on_progress: Callable[[Progress], None],
+    should_stop: Callable[[], bool],
 ) -> tuple[int, float | None]:
     """The number of lines that arrived, and the limit if it ran out."""
     lines, unfinished = 0, b""
-    limit, since = max(job.timeout, _LEAST_SET_UP_S), time.monotonic()
+    limit = max(job.timeout, _LEAST_SET_UP_S) if job.is_first_node else math.inf
+    since = time.monotonic()
     with path.open("rb") as file:
         while True:
-            ended = process.poll() is not None
+            ended = process.poll() is not None or should_stop()
             *complete, unfinished = (unfinished + file.read()).split(b"\n")
             for line in complete:
                 on_progress(Progress.model_validate_json(line))

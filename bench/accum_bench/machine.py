@@ -53,14 +53,17 @@ def fitting_suite(devices: list[Device], gpus: list[Gpu]) -> str:
     return "gpu" if roomy else "default"
 
 
-def fit_to_gpus(suite: Suite, gpus: list[Gpu], chosen_by_user: set[str]) -> Suite:
+def fit_to_gpus(suite: Suite, gpus: list[Gpu], chosen_by_user: set[str], nodes: int = 1) -> Suite:
     """A suite's ranks and precision give way to the hardware; the user's own options do not."""
 
     def fit(sweep: Sweep) -> Sweep:
-        ranks = [count for count in sweep.ranks if count <= len(gpus)]
+        ranks = [count for count in sweep.ranks if count <= nodes * len(gpus)]
         if not ranks or ("ranks" in chosen_by_user and ranks != sweep.ranks):
             raise InputError(
                 f"{max(sweep.ranks)} ranks need as many GPUs, and this machine has {len(gpus)}."
+                if nodes == 1
+                else f"{max(sweep.ranks)} ranks need as many GPUs, and {nodes} nodes like this one "
+                f"have {nodes * len(gpus)}."
             )
         precision = sweep.precision
         if "precision" not in chosen_by_user and not all(gpu.has_bf16 for gpu in gpus):

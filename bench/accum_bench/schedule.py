@@ -4,9 +4,11 @@ import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from accum_bench.data.rows import Row, most_ragged_window
 from accum_bench.job import Task
-from accum_bench.schema import Configuration, Device, Stage
+from accum_bench.schema import Configuration, Device, Parallel, Stage
+from accum_bench.workloads.recipe import Recipe, TextRecipe, most_ragged_window
+
+_Spread = tuple[int, Parallel]
 
 
 @dataclass(frozen=True)
@@ -15,11 +17,16 @@ class Launch:
     workload: str
     device: Device
     ranks: int
+    parallel: Parallel
     tasks: list[Task]
 
 
 def schedule(
-    configurations: list[Configuration], rows: dict[str, list[Row]], steps: int, repeats: int
+    configurations: list[Configuration],
+    recipes: dict[str, Recipe],
+    steps: int,
+    repeats: int,
+    nodes: int = 1,
 ) -> list[list[Launch]]:
     """For each workload and device: launches that verify everything, then launches that time."""
     groups: dict[tuple[str, Device], dict[int, Configuration]] = {}
@@ -27,9 +34,9 @@ def schedule(
         groups.setdefault((each.workload, each.device), {})[index] = each
     return [
         [
-            Launch(title, workload, device, ranks, tasks)
-            for title, ranks, tasks in (
-                *_verifying(members, rows[workload], steps),
+            Launch(title, workload, device, *spread, tasks)
+            for title, spread, tasks in (
+                *_verifying(members, recipes[workload], steps, nodes),
                 *_timing(members, steps, repeats),
             )
             if tasks
@@ -45,14 +52,14 @@ def with_warm_ups(tasks: list[Task]) -> list[Task]:
 
 
 def _verifying(
-    members: dict[int, Configuration], rows: list[Row], steps: int
-) -> list[tuple[str, int, list[Task]]]:
+    members: dict[int, Configuration], recipe: Recipe, steps: int, nodes: int
+) -> list[tuple[str, _Spread, list[Task]]]:
     def tasks(stage: Stage, indices: list[int]) -> list[Task]:
         return [
             Task(
                 stage=stage,
                 configuration=index,
-                window=most_ragged_window(rows, members[index].batch, steps),
+                window=most_ragged_window(recipe, members[index].batch, steps),
             )
             for index in indices
         ]
@@ -60,28 +67,32 @@ def _verifying(
     def one_for_each(key: Callable[[Configuration], Hashable]) -> list[int]:
         return list({key(each): index for index, each in members.items()}.values())
 
-    launches = []
-    for ranks in sorted({1, *(each.ranks for each in members.values())}):
-        own = [index for index, each in members.items() if each.ranks == ranks]
+    launches: list[tuple[str, _Spread, list[Task]]] = []
+    alone: _Spread = (1, "none")
+    for spread in sorted({alone, *map(_spread_of, members.values())}):
+        own = [index for index, each in members.items() if _spread_of(each) == spread]
         in_float64, in_own_precision = tasks("logic", own), tasks("rounding", own)
-        if ranks == 1:  # the oracle is one process, so that no fault of the ranks can reach it
+        if spread == alone:  # the oracle is one process, so that no fault of the ranks can reach it
             oracles = tasks("oracle", one_for_each(lambda each: each.batch))
-            in_float64 = [*oracles, *tasks("skew", [min(members)]), *in_float64]
+            skew = tasks("skew", [min(members)]) if isinstance(recipe, TextRecipe) else []
+            in_float64 = [*oracles, *skew, *in_float64]
             baselines = tasks("baseline", one_for_each(lambda each: (each.batch, each.precision)))
             in_own_precision = baselines + in_own_precision
-        launches.append(("verifying", ranks, in_float64 + in_own_precision))
+        elif nodes > 1 and len(launches) == 1:
+            in_own_precision += tasks("link", own[:1])
+        launches.append(("verifying", spread, in_float64 + in_own_precision))
     return launches
 
 
 def _timing(
     members: dict[int, Configuration], steps: int, repeats: int
-) -> list[tuple[str, int, list[Task]]]:
+) -> list[tuple[str, _Spread, list[Task]]]:
     """Configurations take turns on each window, so that a slow minute slows them all alike."""
     shuffler = random.Random(0)
     launches = []
     for repeat in range(repeats):
-        for ranks in sorted({each.ranks for each in members.values()}):
-            own = [index for index, each in members.items() if each.timed and each.ranks == ranks]
+        for spread in sorted(set(map(_spread_of, members.values()))):
+            own = [i for i, each in members.items() if each.timed and _spread_of(each) == spread]
             tasks = [
                 Task(stage="timing", configuration=index, window=window, repeat=repeat)
                 for window in range(steps)
@@ -89,5 +100,9 @@ def _timing(
             ]
             if repeat == 0:  # memory repeats exactly, and profiling comes after the timed steps
                 tasks += [Task(stage="memory", configuration=index) for index in own]
-            launches.append((f"timing {repeat + 1}/{repeats}", ranks, tasks))
+            launches.append((f"timing {repeat + 1}/{repeats}", spread, tasks))
     return launches
+
+
+def _spread_of(configuration: Configuration) -> _Spread:
+    return configuration.ranks, configuration.parallel

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib import resources
 from itertools import product
 from pathlib import Path
@@ -20,9 +20,9 @@ from pydantic import (
     model_validator,
 )
 
-from accum_bench.catalogue import CATALOGUE, FULL_BATCH
+from accum_bench.catalogue import CATALOGUE, FULL_BATCH, TASKS, entry_of, is_users_own
 from accum_bench.errors import InputError, unknown
-from accum_bench.schema import Configuration, Device, Precision
+from accum_bench.schema import SHARDED, Configuration, Device, Parallel, Precision
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -38,10 +38,21 @@ OneOrMore = Annotated[
 ]
 
 
-def _known_strategy(name: str) -> str:
-    if name not in CATALOGUE:
-        raise ValueError(unknown("strategy", name, CATALOGUE))
-    return name
+def _one_of(what: str, built_in: Collection[str]) -> AfterValidator:
+    def known(name: str) -> str:
+        if name in built_in or is_users_own(name):
+            return name
+        if name.endswith(".py"):
+            raise ValueError(f"Name the function too: {name}:function.")
+        raise ValueError(f"{unknown(what, name, built_in)} Or name your own as file.py:function.")
+
+    return AfterValidator(known)
+
+
+_Wrapper = Annotated[
+    Literal["ddp", "fsdp2", "hsdp"],
+    BeforeValidator(lambda name: "fsdp2" if name == "fsdp" else name),
+]
 
 
 class _Strict(BaseModel):
@@ -71,18 +82,20 @@ class BuiltinModel(_Strict):
 
 
 class Sweep(_Strict):
-    strategy: OneOrMore[Annotated[str, AfterValidator(_known_strategy)]]
+    strategy: OneOrMore[Annotated[str, _one_of("strategy", CATALOGUE)]]
     micro_batch: OneOrMore[PositiveInt]
     batch: OneOrMore[PositiveInt]
     ranks: OneOrMore[PositiveInt]
     precision: OneOrMore[Precision]
-    parallel: OneOrMore[Literal["ddp"]] = ["ddp"]
+    parallel: OneOrMore[_Wrapper] = ["ddp"]
+    sync: OneOrMore[Literal["last", "each"]] | None = None
 
 
 class Suite(_Strict):
     builtin_model: BuiltinModel
     sweep: Sweep
     also_verify: list[Sweep] = []
+    workload: OneOrMore[Annotated[str, _one_of("workload", TASKS)]] | None = None
     model: OneOrMore[str] | None = None
     tokenizer: OneOrMore[str] | None = None
     data: OneOrMore[str] | None = None
@@ -129,21 +142,35 @@ def configurations(suite: Suite, workload: str, device: Device) -> list[Configur
 
 
 def _expand(sweep: Sweep, workload: str, device: Device, timed: bool) -> Iterator[Configuration]:
-    axes = (sweep.precision, sweep.batch, sweep.ranks, sweep.strategy, sweep.micro_batch)
-    for precision, batch, ranks, strategy, micro_batch in product(*axes):
+    axes = (sweep.precision, sweep.batch, sweep.ranks, sweep.parallel)
+    for precision, batch, ranks, wrapper in product(*axes):
         if batch < ranks:
             raise InputError(f"A batch of {batch} leaves some of {ranks} ranks without a row.")
-        yield Configuration(
-            workload=workload,
-            device=device,
-            precision=precision,
-            batch=batch,
-            ranks=ranks,
-            parallel="none" if ranks == 1 else "ddp",
-            strategy=strategy,
-            micro_batch=math.ceil(batch / ranks) if strategy == FULL_BATCH else micro_batch,
-            timed=timed,
-        )
+        parallel: Parallel = "none" if ranks == 1 else wrapper
+        for strategy in sweep.strategy:
+            sizes = [math.ceil(batch / ranks)] if strategy == FULL_BATCH else sweep.micro_batch
+            for sync_each, micro_batch in product(_syncs(sweep, strategy, parallel), sizes):
+                yield Configuration(
+                    workload=workload,
+                    device=device,
+                    precision=precision,
+                    batch=batch,
+                    ranks=ranks,
+                    parallel=parallel,
+                    strategy=strategy,
+                    sync_each=sync_each,
+                    micro_batch=micro_batch,
+                    timed=timed,
+                )
+
+
+def _syncs(sweep: Sweep, strategy: str, parallel: Parallel) -> list[bool]:
+    """Left out, both are tried where syncing each time can save memory."""
+    if parallel == "none" or not entry_of(strategy).takes_sync_each:
+        return [False]
+    if sweep.sync is None:
+        return [False, True] if parallel in SHARDED else [False]
+    return [each == "each" for each in sweep.sync]
 
 
 def _read(name: str) -> dict[str, Any]:

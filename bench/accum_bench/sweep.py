@@ -1,19 +1,32 @@
 """Works through the schedule. A failure becomes a record, and the rest runs in a fresh launch."""
 
-import os
 import tempfile
 from collections import deque
 from pathlib import Path
 from typing import Protocol
 
 from accum_bench import store
+from accum_bench.convoy import Convoy
 from accum_bench.job import Job, Progress, Task
-from accum_bench.launch import Breakdown, launch
+from accum_bench.launch import Breakdown
 from accum_bench.schedule import Launch, schedule, with_warm_ups
-from accum_bench.schema import JUDGING_STAGES, Configuration, Failure, Header, Notice, Stage
+from accum_bench.schema import (
+    JUDGING_STAGES,
+    SHARDED,
+    Configuration,
+    Failure,
+    Header,
+    Notice,
+    Stage,
+)
 from accum_bench.workloads.recipe import Recipe
 
-_SHARED_STAGES = {"oracle": "float64 oracle", "baseline": "plain full batch", "skew": "skew study"}
+_SHARED_STAGES = {
+    "oracle": "float64 oracle",
+    "baseline": "plain full batch",
+    "skew": "skew study",
+    "link": "speed of the link",
+}
 
 
 class Display(Protocol):
@@ -30,11 +43,12 @@ class Sweep:
         out: Path,
         timeout: float,
         display: Display,
+        convoy: Convoy,
     ) -> None:
         self._header, self._recipes, self._out = header, recipes, out
-        self._timeout, self._display = timeout, display
-        rows = {name: recipe.rows for name, recipe in recipes.items()}
-        self._groups = schedule(header.configurations, rows, header.steps, header.repeats)
+        self._timeout, self._display, self._convoy = timeout, display, convoy
+        effort = header.steps, header.repeats, header.nodes
+        self._groups = schedule(header.configurations, recipes, *effort)
         self._total = sum(len(each.tasks) for group in self._groups for each in group)
         self._done = 0
         self._failed: set[int] = set()
@@ -65,14 +79,16 @@ class Sweep:
             recipe=self._recipes[planned.workload],
             device=planned.device,
             ranks=planned.ranks,
+            parallel=planned.parallel,
+            nodes=min(planned.ranks, self._header.nodes),
             steps=self._header.steps,
             configurations=self._header.configurations,
             tasks=list(queue),
             oracle_folder=oracle_folder,
             timeout=self._timeout,
-            sweep_pid=os.getpid(),
         )
         title = f"{planned.title}, {planned.ranks} rank{'s' * (planned.ranks > 1)}"
+        title += f" with {planned.parallel}" * (planned.parallel in SHARDED)
 
         def on_progress(progress: Progress) -> None:
             nonlocal is_set_up
@@ -84,7 +100,7 @@ class Sweep:
                 self._display.show(self._done, self._total, f"{title}: {self._label(queue[0])}")
 
         self._display.show(self._done, self._total, f"{title}: starting torchrun")
-        breakdown = launch(job, on_progress)
+        breakdown = self._convoy.lead(job, on_progress)
         if breakdown is None:
             return []
         if not is_set_up:

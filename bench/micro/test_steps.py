@@ -5,10 +5,12 @@ from functools import partial
 import pytest
 import torch
 
-from accum_bench.catalogue import CATALOGUE
+from accum_bench.catalogue import CATALOGUE, takes
+from accum_bench.data.collating import collate
 from accum_bench.measure.clock import synchronize
 from accum_bench.suite import load_suite
-from accum_bench.worker.entrants import Entrant, collate
+from accum_bench.worker.entrants import Entrant
+from accum_bench.worker.text_work import TextWork
 from accum_bench.workloads.prepare import prepare_workloads
 from accum_bench.workloads.transformer import Transformer
 from accum_impls import split, split_by_tokens
@@ -18,17 +20,19 @@ BATCH, MICRO_BATCH = 16, 4
 
 
 @pytest.fixture(scope="module")
-def recipe():
-    return prepare_workloads(load_suite("default", {}), print)[0].recipe
+def recipe(tmp_path_factory):
+    return prepare_workloads(load_suite("default", {}), tmp_path_factory.getbasetemp(), print)[
+        0
+    ].recipe
 
 
 @pytest.mark.benchmark(group=f"step on {DEVICE}", min_rounds=10, warmup=True, warmup_iterations=2)
-@pytest.mark.parametrize("strategy", CATALOGUE)
+@pytest.mark.parametrize("strategy", [name for name in CATALOGUE if takes(name, "causal_lm")])
 def test_step(benchmark, recipe, strategy):
     torch.manual_seed(0)
     model = Transformer(recipe.model).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-    entrant = Entrant(strategy, MICRO_BATCH, recipe.max_length)
+    entrant = Entrant(strategy, MICRO_BATCH, TextWork(recipe))
     loaded = entrant.load(recipe.rows[:BATCH])
 
     def step():

@@ -7,10 +7,12 @@ import pytest
 from accum_bench.data.corpus import Example, draw
 from accum_bench.data.docstrings import read_docstrings
 from accum_bench.data.jsonl import read_jsonl
-from accum_bench.data.rows import Row, encode, most_ragged_window
+from accum_bench.data.rows import Row, encode
 from accum_bench.data.tokenizer import WordTokenizer
 from accum_bench.errors import InputError
 from accum_bench.worker.entrants import Entrant
+from accum_bench.worker.text_work import TextWork
+from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
 
 
 def read(tmp_path, content):
@@ -89,12 +91,13 @@ def test_cut_and_skipped_rows_are_counted():
 
 def test_the_verified_window_is_the_most_ragged():
     rows = [Row([0] * length, 1) for length in (5, 5, 2, 9, 4, 5)]
-    assert most_ragged_window(rows, batch=2, steps=3) == 1
+    assert most_ragged_window(TextRecipe(model="", max_length=9, rows=rows), batch=2, steps=3) == 1
 
 
 def test_ranks_get_every_row_once_and_the_same_k():
     rows = [Row([number] * (number + 1), 1) for number in range(1, 6)]
-    loaded = [Entrant("naive", 2, 16).load(rows, rank, 2) for rank in range(2)]
+    work = TextWork(TextRecipe(model="", max_length=16, rows=rows))
+    loaded = [Entrant("naive", 2, work, ranks=2).load(rows, rank) for rank in range(2)]
     assert [len(pieces) for pieces in loaded] == [2, 2]
     assert [piece["labels"].shape[1] for piece in loaded[0]] == [4, 6]  # each its own padding
     labels = [x for pieces in loaded for p in pieces for x in p["labels"].flatten().tolist()]

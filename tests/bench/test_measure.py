@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -37,6 +37,7 @@ def test_a_gpu_meets_a_window_before_it_is_timed_on_it(monkeypatch, kind, steps)
     monkeypatch.setattr(
         measurements, "_read_a_step", lambda rig, task, _: windows.append(task.window) or 1.0
     )
-    rig = SimpleNamespace(device=torch.device(kind), rows=lambda _: [], gather=lambda own: [own])
+    rig = Mock(device=torch.device(kind), gather=lambda own: [own])
+    rig.work.piece().tokens = 1
     measurements.time_step(rig, Task(stage="timing", configuration=0, window=3))
     assert windows == [3] * steps

@@ -1,3 +1,4 @@
+import json
 import math
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +9,8 @@ import torch
 from markdown_it import MarkdownIt
 
 from accum_bench import store
-from accum_bench.catalogue import CATALOGUE
+from accum_bench.catalogue import CATALOGUE, takes
+from accum_bench.data.collating import collate
 from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
 from accum_bench.report import write_report
@@ -16,9 +18,8 @@ from accum_bench.report.answer import answers
 from accum_bench.report.intervals import estimate, speed_up
 from accum_bench.report.snippet import training_loop
 from accum_bench.report.summary import outcome, summarize
-from accum_bench.schema import Failure
+from accum_bench.schema import FORMAT, Failure
 from accum_bench.suite import BuiltinModel
-from accum_bench.worker.entrants import collate
 from accum_bench.workloads.transformer import Transformer
 from tests.support.results import entry, write_results
 
@@ -129,6 +130,17 @@ def test_a_run_stopped_before_its_first_result_can_be_drawn(tmp_path):
     assert list(pd.read_csv(tmp_path / "summary.csv").status) == ["unfinished"]
 
 
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_every_format_opens_whole(tmp_path, version):
+    stored = (Path(__file__).parent / f"formats/{version}.jsonl").read_text("utf-8")
+    (tmp_path / store.FILE_NAME).write_text(stored, "utf-8")
+    results = store.load(tmp_path)
+    opened = [each.model_dump(mode="json", exclude_unset=True) for each in results.records]
+    assert results.header.format == version
+    assert opened == [json.loads(line) for line in stored.splitlines()[1:]]
+    assert set(summarize(results).status) == {"ok"}
+
+
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / store.FILE_NAME).write_text('{"format": 99}\n')
     with pytest.raises(InputError, match="has format 99"):
@@ -144,17 +156,18 @@ def test_a_committed_report_is_what_its_results_give(tmp_path, stored):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("strategy", CATALOGUE)
+@pytest.mark.parametrize("strategy", [name for name in CATALOGUE if takes(name, "causal_lm")])
 def test_the_lines_to_copy_train_a_model(strategy, precision):
     row = SimpleNamespace(
         strategy=strategy, micro_batch=2, batch=3, ranks=1, precision=precision, device="cpu"
     )
+    row.sync_each = strategy == "fused"
     model = Transformer(BuiltinModel(vocabulary=9, width=8, mlp_width=8, layers=1, heads=2))
     rows = [Row([1, 2, 3, 4], 1), Row([5, 6], 1), Row([7, 8, 1], 2)]
     before = model(**collate(rows))["loss"]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     names = {"model": model, "optimizer": optimizer, "collate": collate, "loader": [rows] * 12}
-    exec(training_loop(row, max_length=4), names)
+    exec(training_loop(row, SimpleNamespace(loss="causal_lm", max_length=4)), names)
     assert model(**collate(rows))["loss"] < 0.9 * before
 
 

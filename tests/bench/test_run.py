@@ -1,10 +1,8 @@
 """The command, end to end, under real torchrun."""
 
 import re
-import shlex
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -14,38 +12,12 @@ import pytest
 import torch
 
 from accum_bench import launch, store
-from accum_bench.cli.run import run_suite
+from accum_bench.cli.run import Request, run_suite
 from accum_bench.schema import Timing
+from tests.bench.conftest import COMMAND, accum_bench
 from tests.support.pretrained import tiny_config
 
 pytestmark = pytest.mark.timeout(400)
-
-COMMAND = [sys.executable, "-m", "accum_bench"]
-TINY_SUITE = """
-max_length = 48
-steps = 1
-repeats = 1
-[builtin_model]
-vocabulary = 512
-width = 16
-mlp_width = 16
-layers = 1
-heads = 2
-[sweep]
-micro_batch = 2
-batch = 8
-"""
-
-
-@pytest.fixture
-def suite(tmp_path):
-    (tmp_path / "tiny.toml").write_text(TINY_SUITE)
-    return tmp_path / "tiny.toml"
-
-
-def accum_bench(folder, arguments):
-    command = [*COMMAND, *shlex.split(arguments)]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=380)
 
 
 def test_verifies_measures_and_reports(tmp_path, suite, device):
@@ -115,7 +87,7 @@ def test_failures_become_rows_and_the_sweep_goes_on(tmp_path, suite, monkeypatch
         "ranks": [2],
         "timeout": 20,
     }
-    assert run_suite(str(suite), options, ["cpu"], tmp_path / "out") == 4
+    assert run_suite(Request(str(suite), options, ["cpu"], tmp_path / "out")) == 4
     table = pd.read_csv(tmp_path / "out/summary.csv")
     assert list(table.status) == ["oom", "crash", "timeout", "ok"]
     assert "SIGSEGV" in table.note[1]
@@ -151,6 +123,8 @@ def test_no_rank_outlives_the_command(tmp_path, suite, how):
         ("run defualt", "Did you mean 'default'?"),
         ("run --data none.jsonl --device cpu", "there is no file none.jsonl"),
         ("run --batch 1 --ranks 2 --device cpu", "without a row"),
+        ("run --workload pop", "Did you mean 'ppo'?"),
+        ("run --nnodes 2 --node-rank 0", "need --master-addr"),
         ("run --out .", "not an empty folder"),
         ("report .", "no results.jsonl"),
     ],

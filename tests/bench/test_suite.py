@@ -11,6 +11,7 @@ from accum_bench.errors import InputError
 from accum_bench.machine import Gpu
 from accum_bench.schedule import schedule, with_warm_ups
 from accum_bench.suite import configurations, load_suite
+from accum_bench.workloads.recipe import TextRecipe
 
 REQUIRED = {"naive", "no_sync", "loss_scaled", "token_normalized", "tuned", "undivided"}
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
@@ -39,6 +40,13 @@ def test_options_give_just_what_they_name():
     assert expand(steps=1) == expand()
 
 
+def test_sharding_tries_both_syncs_where_a_strategy_has_them():
+    options = {"strategy": ["no_sync", "fused"], "micro_batch": [1], "parallel": ["ddp", "fsdp"]}
+    assert [(e.parallel, e.strategy) for e in expand(**options) if e.sync_each] == [
+        ("fsdp2", "fused")
+    ]
+
+
 def test_a_suite_file_needs_only_what_differs(tmp_path):
     path = tmp_path / "mine.toml"
     path.write_text('steps = 7\n[sweep]\nstrategy = "tuned"\n')
@@ -64,7 +72,8 @@ def test_a_wrong_suite_file_is_named(tmp_path, content, message):
 
 def test_configurations_take_turns_in_fresh_launches():
     found = expand(strategy=["naive", "tuned"], micro_batch=[1, 2], ranks=[2])
-    (launches,) = schedule(found, {"w": [Row([1, 2, 3], 1)]}, steps=2, repeats=3)
+    recipe = TextRecipe(model="", max_length=3, rows=[Row([1, 2, 3], 1)])
+    (launches,) = schedule(found, {"w": recipe}, steps=2, repeats=3)
     assert [each.ranks for each in launches] == [1, 2, 2, 2, 2]
     assert [task.stage for task in launches[0].tasks] == ["oracle", "skew", "baseline"]
     for launch in launches[2:]:

@@ -17,7 +17,7 @@ def prepare(tmp_path):
 
     def run(**options):
         options = {name: [str(value)] for name, value in options.items()} | {"data": [str(data)]}
-        return prepare_workloads(load_suite("default", options), print)[0]
+        return prepare_workloads(load_suite("default", options), tmp_path, print)[0]
 
     return run
 

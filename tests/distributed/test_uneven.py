@@ -9,7 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import accum_impls
 from accum_bench.measure.collectives import CollectiveCounter
-from accum_impls import split, token_normalized, with_fp32_sums, with_oom_backoff
+from accum_bench.measure.memory import peak_of
+from accum_bench.worker import spreading
+from accum_impls import Objective, split, token_normalized, with_fp32_sums, with_oom_backoff
 from tests.support.hungry import SQUARES, Hungry, at_most, mean_square
 from tests.support.judging import error_of
 from tests.support.objectives import streamed
@@ -99,6 +101,27 @@ def on_rank_traffic(device, sync_each):
 def test_sync_each_reduces_both_blocks_on_the_four_other_passes(two_ranks, device):
     each, last = (two_ranks.run(on_rank_traffic, device, flag)[0] for flag in (True, False))
     assert each - last == 2 * 4
+
+
+def on_rank_peak(device, sync_each, k):
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8))).to(device)
+    model, pieces = spreading.spread(model, "fsdp2", 1), [torch.ones(1, 256, device=device)] * k
+    objective = Objective(lambda model, batch: model(batch).sum(), len)
+
+    def step():
+        token_normalized(model, pieces, objective, sync_each=sync_each)
+        model.zero_grad()
+
+    step()
+    return peak_of(step, torch.device(device), 0).allocated
+
+
+def test_sync_each_saves_memory_whatever_k(two_ranks, device):
+    last, each, each_longer = (
+        max(two_ranks.run(on_rank_peak, device, *how)) for how in ((False, 2), (True, 2), (True, 4))
+    )
+    assert each == pytest.approx(each_longer, rel=0.15)
+    assert each < last - 2**19  # a quarter of the gradient
 
 
 def on_rank_short_of_memory(device, layout, when, limit):

@@ -9,9 +9,9 @@ import torch
 
 import accum_impls
 from accum_bench.calibration.records import Footprint
+from accum_bench.data.collating import collate
 from accum_bench.data.rows import Row
 from accum_bench.suite import BuiltinModel
-from accum_bench.worker.entrants import collate
 from accum_bench.workloads.transformer import Transformer
 
 _SIZE = BuiltinModel(vocabulary=49152, width=576, mlp_width=1536, layers=27, heads=9)

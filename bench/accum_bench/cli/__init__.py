@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from accum_bench.cli.options import JsonFile, Names, option
+from accum_bench.cli.run_options import run
 from accum_bench.errors import ExitStatus, InputError
 
 app = typer.Typer(
@@ -20,105 +22,22 @@ app = typer.Typer(
 )
 
 
-def _option(metavar: str, text: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar=metavar, help=text, show_default=False)
-
-
-Names = list[str] | None
-Numbers = list[int] | None
-JsonFile = Annotated[
-    Path | None, typer.Option("--json", metavar="FILE", help="Also write the answer here.")
-]
-
-
-@app.command(
+app.command(
     epilog="Example: accum-bench run --strategy naive --strategy tuned --micro-batch 4 --ranks 1"
-)
-def run(
-    suite: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[SUITE]", help="default, gpu or a TOML file. Left out: the one that fits."
-        ),
-    ] = None,
-    out: Annotated[
-        Path | None, _option("DIR", "A new or empty folder. Left out: results/DATE-TIME.")
-    ] = None,
-    strategy: Annotated[
-        Names,
-        _option(
-            "NAME",
-            "naive, no_sync, loss_scaled, token_normalized, fused, tuned, undivided or full_batch.",
-        ),
-    ] = None,
-    micro_batch: Annotated[
-        Numbers, _option("ROWS", "Rows in a micro-batch; tuned gets ROWS × max-length tokens.")
-    ] = None,
-    batch: Annotated[Numbers, _option("ROWS", "Rows in a step, over all ranks.")] = None,
-    ranks: Annotated[Numbers, _option("N", "Processes that torchrun starts.")] = None,
-    parallel: Annotated[Names, _option("NAME", "How several ranks share the model: ddp.")] = None,
-    precision: Annotated[Names, _option("NAME", "fp32, bf16 or fp16 (with a GradScaler).")] = None,
-    device: Annotated[Names, _option("NAME", "auto, cpu or cuda.")] = None,
-    model: Annotated[
-        Names, _option("SOURCE", "A hub name, a folder, or a config.json for random weights.")
-    ] = None,
-    tokenizer: Annotated[
-        Names,
-        _option("SOURCE", "A hub name or a folder. Left out: the model's, or a built-in one."),
-    ] = None,
-    data: Annotated[
-        Names, _option("FILE", "JSON Lines. Left out: the standard library's docstrings.")
-    ] = None,
-    max_length: Annotated[Numbers, _option("TOKENS", "Longer rows are cut.")] = None,
-    steps: Annotated[
-        int | None, _option("N", "Timed steps of each configuration in a launch.")
-    ] = None,
-    repeats: Annotated[
-        int | None, _option("N", "Fresh launches; intervals need at least 2.")
-    ] = None,
-    timeout: Annotated[
-        float | None, _option("SECONDS", "The limit for one step or check. Left out: 900.")
-    ] = None,
-    metric_lines: Annotated[
-        bool, typer.Option("--metric-lines", help="Also print name=value; for a tuner to read.")
-    ] = False,
-) -> None:
-    """Verify and measure each configuration under torchrun, then write the report.
-
-    Options override the suite. Repeat one to sweep its values.
-    """
-    from accum_bench.cli.run import run_suite
-
-    options = {
-        "strategy": strategy,
-        "micro_batch": micro_batch,
-        "batch": batch,
-        "ranks": ranks,
-        "parallel": parallel,
-        "precision": precision,
-        "model": model,
-        "tokenizer": tokenizer,
-        "data": data,
-        "max_length": max_length,
-        "steps": steps,
-        "repeats": repeats,
-        "timeout": timeout,
-    }
-    overrides = {name: value for name, value in options.items() if value not in (None, [])}
-    raise typer.Exit(run_suite(suite, overrides, device or ["auto"], out, metric_lines))
+)(run)
 
 
 @app.command(epilog="Example: accum-bench verify --strategy train.py:accumulate --ranks 2")
 def verify(
     strategy: Annotated[
-        str, _option("NAME", "A built-in strategy, file.py:function or module:function.")
+        str, option("NAME", "A built-in strategy, file.py:function or module:function.")
     ],
-    ranks: Annotated[int, _option("N", "Processes that torchrun starts. Left out: 1.")] = 1,
-    parallel: Annotated[str, _option("NAME", "ddp or fsdp2. Left out: ddp.")] = "ddp",
+    ranks: Annotated[int, option("N", "Processes that torchrun starts. Left out: 1.")] = 1,
+    parallel: Annotated[str, option("NAME", "ddp or fsdp2. Left out: ddp.")] = "ddp",
     precision: Annotated[
-        Names, _option("NAME", "fp32, bf16, fp16 or fp64; can be repeated. Left out: fp32.")
+        Names, option("NAME", "fp32, bf16, fp16 or fp64; can be repeated. Left out: fp32.")
     ] = None,
-    device: Annotated[str, _option("NAME", "cpu, cuda or auto. Left out: cpu.")] = "cpu",
+    device: Annotated[str, option("NAME", "cpu, cuda or auto. Left out: cpu.")] = "cpu",
     several_terms: Annotated[
         bool, typer.Option("--several-terms", help="Also give it objectives with two terms.")
     ] = False,
@@ -126,12 +45,12 @@ def verify(
         bool, typer.Option("--uneven-ranks", help="Also give the ranks different k.")
     ] = False,
     examples: Annotated[
-        int | None, _option("N", "Generated cases. Left out: 50, or 25 on several ranks.")
+        int | None, option("N", "Generated cases. Left out: 50, or 25 on several ranks.")
     ] = None,
-    seed: Annotated[int, _option("N", "Another seed draws other cases. Left out: 0.")] = 0,
-    replay: Annotated[str | None, _option("CASE", "Run only this case, from a failure.")] = None,
+    seed: Annotated[int, option("N", "Another seed draws other cases. Left out: 0.")] = 0,
+    replay: Annotated[str | None, option("CASE", "Run only this case, from a failure.")] = None,
     timeout: Annotated[
-        float, _option("SECONDS", "On several ranks, a longer case is a hang. Left out: 30.")
+        float, option("SECONDS", "On several ranks, a longer case is a hang. Left out: 30.")
     ] = 30,
     json_file: JsonFile = None,
 ) -> None:
@@ -160,8 +79,8 @@ def verify(
     "    python train.py --bs {micro_batch} --ga {accum_steps}"
 )
 def audit(
-    batch: Annotated[int, _option("ROWS", "Rows in a step, over all ranks.")],
-    micro_batch: Annotated[int, _option("ROWS", "Rows in a micro-batch, on one rank.")],
+    batch: Annotated[int, option("ROWS", "Rows in a step, over all ranks.")],
+    micro_batch: Annotated[int, option("ROWS", "Rows in a micro-batch, on one rank.")],
     command: Annotated[
         Names,
         typer.Argument(
@@ -170,13 +89,13 @@ def audit(
         ),
     ] = None,
     ranks: Annotated[
-        int | None, _option("N", "Fills {ranks} in the accumulated run; the reference gets 1.")
+        int | None, option("N", "Fills {ranks} in the accumulated run; the reference gets 1.")
     ] = None,
-    steps: Annotated[int, _option("N", "Optimizer steps to compare. Left out: 3.")] = 3,
+    steps: Annotated[int, option("N", "Optimizer steps to compare. Left out: 3.")] = 3,
     reference_micro_batch: Annotated[
-        int | None, _option("ROWS", "Splits the reference too, if the full batch does not fit.")
+        int | None, option("ROWS", "Splits the reference too, if the full batch does not fit.")
     ] = None,
-    timeout: Annotated[float, _option("SECONDS", "The limit for each run. Left out: 600.")] = 600,
+    timeout: Annotated[float, option("SECONDS", "The limit for each run. Left out: 600.")] = 600,
     json_file: JsonFile = None,
 ) -> None:
     """Run an unmodified script as one full batch and as an accumulated one, and compare."""
@@ -191,20 +110,24 @@ def audit(
 
 @app.command(epilog="Example: accum-bench plan --batch 61 --memory 200MiB")
 def plan(
-    batch: Annotated[int, _option("ROWS", "Rows in a step, on one device.")],
-    memory: Annotated[str, _option("SIZE", "What a step may take, such as 24GiB.")],
+    batch: Annotated[int, option("ROWS", "Rows in a step, on one device.")],
+    memory: Annotated[str, option("SIZE", "What a step may take, such as 24GiB.")],
     suite: Annotated[
         str | None, typer.Argument(metavar="[SUITE]", help="Sets the built-in model, as for run.")
     ] = None,
-    model: Annotated[str | None, _option("SOURCE", "As for run.")] = None,
-    tokenizer: Annotated[str | None, _option("SOURCE", "As for run.")] = None,
-    data: Annotated[str | None, _option("FILE", "As for run.")] = None,
-    max_length: Annotated[int | None, _option("TOKENS", "Longer rows are cut.")] = None,
-    precision: Annotated[str | None, _option("NAME", "fp32, bf16 or fp16.")] = None,
-    device: Annotated[str, _option("NAME", "auto, cpu or cuda.")] = "auto",
-    steps: Annotated[int | None, _option("N", "Timed steps in a launch. Left out: 2.")] = None,
-    repeats: Annotated[int | None, _option("N", "Timed launches. Left out: 3.")] = None,
-    timeout: Annotated[float | None, _option("SECONDS", "The limit for one step.")] = None,
+    workload: Annotated[str | None, option("NAME", "As for run.")] = None,
+    strategy: Annotated[
+        str | None, option("NAME", "As for run. Left out: token_normalized or grad_cached.")
+    ] = None,
+    model: Annotated[str | None, option("SOURCE", "As for run.")] = None,
+    tokenizer: Annotated[str | None, option("SOURCE", "As for run.")] = None,
+    data: Annotated[str | None, option("FILE", "As for run.")] = None,
+    max_length: Annotated[int | None, option("TOKENS", "Longer rows are cut.")] = None,
+    precision: Annotated[str | None, option("NAME", "fp32, bf16 or fp16.")] = None,
+    device: Annotated[str, option("NAME", "auto, cpu or cuda.")] = "auto",
+    steps: Annotated[int | None, option("N", "Timed steps in a launch. Left out: 2.")] = None,
+    repeats: Annotated[int | None, option("N", "Timed launches. Left out: 3.")] = None,
+    timeout: Annotated[float | None, option("SECONDS", "The limit for one step.")] = None,
     json_file: JsonFile = None,
 ) -> None:
     """Measure the ways to split a batch, and give the fastest exact one that fits."""
@@ -212,6 +135,8 @@ def plan(
 
     options = {
         "batch": batch,
+        "workload": workload,
+        "strategy": strategy,
         "model": model,
         "tokenizer": tokenizer,
         "data": data,

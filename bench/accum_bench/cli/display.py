@@ -11,8 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from accum_bench.report import Report
 
 _QUIET_S = 10
-_METRICS = "strategy batch micro_batch ranks precision status verdict grad_error step_ms"
-_METRICS += " tokens_per_s peak_mib"
+_METRICS = "strategy batch micro_batch ranks parallel sync precision status verdict grad_error"
+_METRICS += " step_ms tokens_per_s peak_mib"
 
 
 class ProgressDisplay:

@@ -1,19 +1,24 @@
 """accum-bench plan."""
 
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from accum_bench import machine
+from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, TUNED, is_users_own
 from accum_bench.cli.answer import require_writable, write_json
 from accum_bench.errors import ExitStatus, InputError
+from accum_bench.lineup import require_takes
 from accum_bench.plan import sizes
 from accum_bench.plan.frameworks import settings_for
 from accum_bench.plan.measuring import Bench, LaunchFailedError
+from accum_bench.schema import Workload
 from accum_bench.suite import Suite, load_suite
 
 _MIB = 2**20
 _ROWS_DRAWN = 2000  # the longest sets the memory, so a few windows' rows would not do
+_ALWAYS_EXACT = ("token_normalized", "fused", GRAD_CACHED)  # if the loss allows it
 _EFFORT = {"steps": 2, "repeats": 3}
 
 
@@ -28,48 +33,75 @@ def plan_split(
     require_writable(json_file)
     load_suite(suite_name or "default", overrides)  # a typo is answered before torch is imported
 
+    if (strategy := overrides.get("strategy")) in (TUNED, FULL_BATCH):
+        raise InputError(
+            f"{strategy} has no size in rows to plan. Measure it with accum-bench run."
+        )
+
     from accum_bench.report.wording import describe_data, describe_model
+    from accum_bench.user_code import load_own_strategy
     from accum_bench.workloads.prepare import prepare_workloads
 
+    if strategy and is_users_own(strategy):
+        load_own_strategy(strategy)
     devices, gpus = machine.choose_devices([device_name])
     suite = load_suite(suite_name or machine.fitting_suite(devices, gpus), overrides)
     suite = machine.fit_to_gpus(suite, gpus, set(overrides)) if gpus else suite
     windows = max(suite.steps, -(-_ROWS_DRAWN // suite.sweep.batch[0]))
-    prepared, *others = prepare_workloads(suite.model_copy(update={"steps": windows}), _say)
-    if others or len(suite.sweep.precision) > 1:
-        raise InputError("A plan is for one model, data file, length and precision.")
-    _say(f"Model: {describe_model(prepared.workload)}\nData: {describe_data(prepared.workload)}")
-    (batch,), (precision,) = suite.sweep.batch, suite.sweep.precision
-    bench = Bench(prepared.recipe, batch, devices[0], precision, suite.timeout)
-    try:
-        return _plan(bench, suite, budget, json_file)
-    except LaunchFailedError as error:
-        _say(f"accum-bench: {error}")
-        return ExitStatus.LAUNCH_FAILED
-    except KeyboardInterrupt:
-        return ExitStatus.INTERRUPTED
+    with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
+        longer = suite.model_copy(update={"steps": windows})
+        prepared, *others = prepare_workloads(longer, Path(folder), _say)
+        if others or len(suite.sweep.precision) > 1:
+            raise InputError("A plan is for one model, data file, length and precision.")
+        workload, (batch,), (precision,) = (
+            prepared.workload,
+            suite.sweep.batch,
+            suite.sweep.precision,
+        )
+        _say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
+        strategy = strategy or (
+            GRAD_CACHED if workload.loss == "whole_batch" else "token_normalized"
+        )
+        require_takes(strategy, [workload])
+        bench = Bench(prepared.recipe, strategy, batch, devices[0], precision, suite.timeout)
+        try:
+            return _plan(bench, workload, suite, windows, budget, json_file)
+        except LaunchFailedError as error:
+            _say(f"accum-bench: {error}")
+            return ExitStatus.LAUNCH_FAILED
+        except KeyboardInterrupt:
+            return ExitStatus.INTERRUPTED
 
 
-def _plan(bench: Bench, suite: Suite, budget: int, json_file: Path | None) -> ExitStatus:
+def _plan(
+    bench: Bench,
+    workload: Workload,
+    suite: Suite,
+    windows: int,
+    budget: int,
+    json_file: Path | None,
+) -> ExitStatus:
+    from accum_bench.plan.exactness import find_exactness
     from accum_bench.report.intervals import estimate, speed_up
-    from accum_bench.report.wording import with_interval
+    from accum_bench.report.wording import called, with_interval
 
-    batch, longest = bench.batch, max(len(row.ids) for row in bench.recipe.rows)
-    _say("Checking that the loss adds up over rows")
-    adds_up = bench.adds_over_rows()
-    _say(f"Measuring memory with rows of {longest} tokens")
-    peaks = bench.peaks([batch] if adds_up is False else sizes.candidates(batch), budget)
+    batch, name = bench.batch, bench.strategy
+    counts = {row for window in range(windows) for row in bench.recipe.counts(batch, window)}
+    _say(f"Checking in float64 which splits are exact with {name}")
+    exact = find_exactness(bench, windows, len(counts) == 1)
+    if exact.splits == "none" or (exact.splits == "unknown" and name not in _ALWAYS_EXACT):
+        _say(f"accum-bench: {exact.reason}, so there is no plan. Try accum-bench verify.")
+        return ExitStatus.CHECK_FAILED if exact.splits == "none" else ExitStatus.INCONCLUSIVE
+    length = f" of {max(workload.lengths)} tokens" if workload.loss == "causal_lm" else ""
+    _say(f"Measuring memory with the largest rows{length}")
+    peaks = bench.peaks([s for s in sizes.candidates(batch) if exact.allows(batch, s)], budget)
     if not (fitting := [size for size, peak in peaks.items() if peak <= budget]):
         needs = f"needs {min(peaks.values()) / _MIB:,.1f} MiB" if peaks else "runs out of memory"
-        what = (
-            f"A single row of {longest} tokens does not fit in {budget / _MIB:,.1f} MiB: its step"
-        )
-        if adds_up is False:
-            what = (
-                "The model's loss does not add up over rows, so no split is exact. The full batch"
-            )
+        what = f"A single row{length} does not fit in {budget / _MIB:,.1f} MiB: its step"
+        if exact.splits == "whole":
+            what = f"{exact.reason}. The full batch"
         raise InputError(f"{what} {needs}, with the weights and AdamW's state.")
-    timed = fitting if adds_up is False else sizes.worth_timing(fitting, batch)
+    timed = fitting if exact.splits == "whole" else sizes.worth_timing(fitting, batch)
     launches = []
     for repeat in range(suite.repeats):
         _say(f"Timing {repeat + 1}/{suite.repeats}: micro-batches of {', '.join(map(str, timed))}")
@@ -78,11 +110,11 @@ def _plan(bench: Bench, suite: Suite, budget: int, json_file: Path | None) -> Ex
     step_ms = {size: estimate([1000 * s for s in each.values()]) for size, each in seconds.items()}
     best, *slower = sorted(timed, key=lambda size: step_ms[size].value)
     even = next(size for size in (best, *slower) if batch % size == 0)
-    has_equal_counts = len({row.targets for row in bench.recipe.rows}) == 1
-    settings = settings_for(batch, best, even, has_equal_counts)
+    settings = settings_for(batch, best, even, len(counts) == 1, workload.loss)
 
     print(f"{_in_words(batch, best)}, with a peak of {peaks[best] / _MIB:,.1f} MiB at most:\n")
-    print(f"    token_normalized(model, split(batch, {best}), causal_lm())\n")
+    objective = "causal_lm()" if workload.loss == "causal_lm" else "objective"
+    print(f"    {called(name)}(model, split(batch, {best}), {objective})\n")
     print(f"  {'micro-batch':>11}  {'peak MiB':>9}  step, ms")
     for size, peak in peaks.items():
         time = with_interval(*step_ms[size]) if size in timed else ""
@@ -93,10 +125,9 @@ def _plan(bench: Bench, suite: Suite, budget: int, json_file: Path | None) -> Ex
         print(
             f"\nThere is no measurable difference to micro-batches of {', '.join(map(str, ties))}."
         )
-    if adds_up is None:
-        print(
-            "\nThe check in float64 gave no answer. The split is exact if the loss adds over rows."
-        )
+    if exact.reason:
+        proviso = " The split is exact if the loss adds up over rows." * (exact.splits == "unknown")
+        print(f"\n{exact.reason}.{proviso}")
     print("\n" + "\n".join(f"{name}: {text}." for name, text in settings.items()))
     answer = {
         "micro_batch_sizes": sizes.sizes_of(batch, best),

@@ -2,84 +2,136 @@
 
 import shlex
 import sys
+import tempfile
 import time
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from accum_bench import machine, store
-from accum_bench.errors import ExitStatus
+from accum_bench.catalogue import is_users_own
+from accum_bench.convoy import Convoy
+from accum_bench.errors import ExitStatus, InputError
+from accum_bench.lineup import line_up
+from accum_bench.nodes import NodeLostError, Nodes, joining
+from accum_bench.rendezvous import Rendezvous
 from accum_bench.schema import Footer, Header
-from accum_bench.suite import configurations, load_suite
+from accum_bench.suite import load_suite
 from accum_bench.sweep import Sweep
+from accum_bench.workloads.recipe import Recipe
+
+_LEAST_WAIT_S = 120  # a short --timeout is meant for steps, not for nodes to start
 
 
-def run_suite(
-    suite_name: str | None,
-    overrides: dict[str, Any],
-    device_names: list[str],
-    out: Path | None,
-    metric_lines: bool = False,
-) -> ExitStatus:
-    started = time.monotonic()
-    out = out or Path("results", datetime.now().strftime("%Y-%m-%d-%H%M%S"))
-    store.require_unused(out)
-    load_suite(suite_name or "default", overrides)  # a typo is answered before torch is imported
+@dataclass(frozen=True)
+class Request:
+    suite: str | None
+    overrides: dict[str, Any]
+    devices: list[str]
+    out: Path
+    metric_lines: bool = False
+    rendezvous: Rendezvous = field(default_factory=Rendezvous)
 
-    from accum_bench.cli.display import ProgressDisplay, print_metric_lines, print_report
-    from accum_bench.report import write_report
-    from accum_bench.report.wording import describe_data, describe_model
+
+def run_suite(request: Request) -> ExitStatus:
+    started, count = time.monotonic(), request.rendezvous.nnodes
+    # A typo is answered before torch is imported, and before any node waits.
+    suite = load_suite(request.suite or "default", request.overrides)
+    if "ranks" in request.overrides and max(suite.sweep.ranks) < count:
+        raise InputError(f"--ranks counts all nodes, so {count} nodes need at least {count}.")
+    try:
+        with (
+            joining(request.rendezvous, max(suite.timeout, _LEAST_WAIT_S), _say) as nodes,
+            tempfile.TemporaryDirectory(prefix="accum-bench-") as folder,
+        ):
+            if nodes.is_first:
+                store.require_unused(request.out)
+            header, recipes = _prepare(request, nodes, Path(folder))
+            convoy = Convoy(nodes, header)
+            convoy.require_agreement()
+            if not nodes.is_first:
+                _say("Following the first node, which writes the report")
+                return convoy.follow(recipes)
+            status = _lead(request, header, recipes, convoy, suite.timeout, started)
+            with suppress(NodeLostError):
+                convoy.finish(status)
+            return status
+    except NodeLostError as error:
+        _say(f"accum-bench: {error}")
+        return ExitStatus.LAUNCH_FAILED
+
+
+def _prepare(request: Request, nodes: Nodes, folder: Path) -> tuple[Header, dict[str, Recipe]]:
+    from accum_bench.user_code import load_own_strategy
     from accum_bench.workloads.prepare import prepare_workloads
 
-    devices, gpus = machine.choose_devices(device_names)
-    suite_name = suite_name or machine.fitting_suite(devices, gpus)
+    devices, gpus = machine.choose_devices(request.devices)
+    suite_name, overrides = request.suite or machine.fitting_suite(devices, gpus), request.overrides
     suite = load_suite(suite_name, overrides)
-    suites = {
-        device: machine.fit_to_gpus(suite, gpus, set(overrides)) if device == "cuda" else suite
-        for device in devices
-    }
-    display = ProgressDisplay()
-    prepared = prepare_workloads(suite, display.say)
+    if nodes.count > 1 and "ranks" not in overrides:
+        overrides = overrides | {"ranks": nodes.count * max(len(gpus), 1)}
+        suite = load_suite(suite_name, overrides)
+    for name in filter(is_users_own, (name for each in suite.sweeps for name in each.strategy)):
+        load_own_strategy(name)
+    suites = dict.fromkeys(devices, suite)
+    if "cuda" in suites:
+        suites["cuda"] = machine.fit_to_gpus(suite, gpus, set(overrides), nodes.count)
+    prepared = prepare_workloads(suite, folder, _say)
+    workloads = [each.workload for each in prepared]
     header = Header(
         started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        command=_command(),
+        command=shlex.join(["accum-bench", *sys.argv[1:]]),
         suite=Path(suite_name).name,
         steps=suite.steps,
         repeats=suite.repeats,
+        nodes=nodes.count,
         environment=machine.describe(gpus),
-        workloads=[each.workload for each in prepared],
-        configurations=[
-            configuration
-            for each in prepared
-            for device in devices
-            for configuration in configurations(suites[device], each.workload.name, device)
-        ],
+        workloads=workloads,
+        configurations=line_up(suites, workloads, nodes.count, "strategy" in overrides),
     )
+    return header, {each.workload.name: each.recipe for each in prepared}
+
+
+def _lead(
+    request: Request,
+    header: Header,
+    recipes: dict[str, Recipe],
+    convoy: Convoy,
+    timeout: float,
+    started: float,
+) -> ExitStatus:
+    from accum_bench.cli.display import ProgressDisplay, print_metric_lines, print_report
+    from accum_bench.report import write_report
+    from accum_bench.report.wording import describe_data, describe_model, plural
+
+    out, display = request.out, ProgressDisplay()
     store.create(out, header)
     for workload in header.workloads:
-        display.say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
-    display.say(
-        f"Suite {header.suite} on {' and '.join(devices)}: "
-        f"{len(header.configurations)} configurations, into {out}"
-    )
-    recipes = {each.workload.name: each.recipe for each in prepared}
+        _say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
+    devices = " and ".join(dict.fromkeys(each.device for each in header.configurations))
+    size = plural(len(header.configurations), "configuration")
+    _say(f"Suite {header.suite} on {devices}: {size}, into {out}")
     try:
         with display:
-            Sweep(header, recipes, out, suite.timeout, display).run()
-    except KeyboardInterrupt:
+            Sweep(header, recipes, out, timeout, display, convoy).run()
+    except (KeyboardInterrupt, NodeLostError) as error:
         again = shlex.join(["accum-bench", "report", str(out)])
-        display.say(f"Interrupted. What was finished is stored; to draw it, run: {again}")
-        return ExitStatus.INTERRUPTED
+        _say(
+            f"{str(error) or 'Interrupted.'} What was finished is stored; to draw it, run: {again}"
+        )
+        return ExitStatus.LAUNCH_FAILED if str(error) else ExitStatus.INTERRUPTED
     store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
     report = write_report(out)
     print_report(report, out)
-    if metric_lines:
+    if request.metric_lines:
         print_metric_lines(out)
     status, reason = report.outcome
     if reason:
-        display.say(f"accum-bench: {reason}")
+        _say(f"accum-bench: {reason}")
     return status
 
 
-def _command() -> str:
-    return shlex.join(["accum-bench", *sys.argv[1:]])
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

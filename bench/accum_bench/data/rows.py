@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import mean, pstdev
 from typing import NamedTuple
 
 from accum_bench.data.corpus import Example
@@ -48,16 +47,6 @@ def encode(
 def window_rows(rows: list[Row], batch: int, window: int) -> list[Row]:
     """The rows of one optimizer step. A short file is used again from its start."""
     return [rows[(window * batch + offset) % len(rows)] for offset in range(batch)]
-
-
-def most_ragged_window(rows: list[Row], batch: int, steps: int) -> int:
-    """The window to verify: equal counts in an easy one could pass a wrong weighting."""
-
-    def spread(window: int) -> float:
-        targets = [row.targets for row in window_rows(rows, batch, window)]
-        return pstdev(targets) / mean(targets)
-
-    return max(range(steps), key=spread)
 
 
 def deal(rows: list[Row], ranks: int) -> list[list[Row]]:

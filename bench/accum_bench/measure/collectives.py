@@ -18,5 +18,8 @@ class CollectiveCounter(TorchDispatchMode):
     ) -> Any:
         if func.namespace == "c10d":
             self.calls += 1
-            self.bytes += sum(t.nbytes for t in tree_leaves(args[0]) if isinstance(t, Tensor))
+            # The larger side: all that is gathered, or all that is reduced and scattered.
+            self.bytes += max(
+                sum(t.nbytes for t in tree_leaves(each) if isinstance(t, Tensor)) for each in args
+            )
         return func(*args, **(kwargs or {}))

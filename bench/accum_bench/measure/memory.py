@@ -1,8 +1,12 @@
+import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
@@ -24,7 +28,10 @@ def peak_of(step: Callable[[], object], device: torch.device, resident: int) -> 
         synchronize(device)
         return Peak(torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device))
     # The resident set is too coarse: it can read zero for a step of several MiB.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+    with (
+        _freeing_on_this_thread(),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled,
+    ):
         step()
     assert profiled.profiler is not None
     assert profiled.profiler.kineto_results is not None
@@ -33,7 +40,23 @@ def peak_of(step: Callable[[], object], device: torch.device, resident: int) -> 
     return Peak(resident + max(accumulate(changes, initial=0)), None)
 
 
+def _freeing_on_this_thread() -> AbstractContextManager[Any]:
+    """The profiler misses what gloo's threads free, and FSDP2's buffers would seem to pile up.
+
+    A pause after each collective lets gloo drop its reference first.
+    """
+    wait = dist.Work.wait
+
+    def wait_and_pause(*args: Any, **kwargs: Any) -> bool:
+        is_done = wait(*args, **kwargs)
+        time.sleep(0.01)
+        return is_done
+
+    return mock.patch.object(dist.Work, "wait", wait_and_pause)
+
+
 def bytes_of(tensors: Iterable[Tensor]) -> int:
     """Storage that several tensors share counts once."""
-    storages = (tensor.untyped_storage() for tensor in tensors)
+    local = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors)  # a rank's shard
+    storages = (tensor.untyped_storage() for tensor in local)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

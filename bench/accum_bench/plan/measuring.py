@@ -1,18 +1,16 @@
 """A plan's throw-away launches. Running out of memory ends a launch, and not the plan."""
 
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from accum_bench.catalogue import GRAD_CACHED, is_users_own
 from accum_bench.job import Job, Progress, Task
 from accum_bench.launch import Breakdown, launch
-from accum_bench.schema import Configuration, Device, Memory, OracleNote, Precision, Record, Timing
+from accum_bench.schema import Configuration, Device, Memory, Precision, Record, Timing
 from accum_bench.workloads.recipe import Recipe
-
-_ROWS_FOR_THE_CHECK = 4
 
 
 class LaunchFailedError(Exception):
@@ -27,16 +25,18 @@ class _OverBudgetError(Exception):
 @dataclass(frozen=True)
 class Bench:
     recipe: Recipe
+    strategy: str
     batch: int
     device: Device
     precision: Precision
     timeout: float
 
     def peaks(self, sizes: list[int], budget: int) -> dict[int, int]:
-        """Bytes for each size, up to the first that is too large, with every row the longest."""
-        longest = max(self.recipe.rows, key=lambda row: (len(row.ids), row.targets))
-        # From the second micro-batch on, the gradient is there as well.
-        shapes = [(min(self.batch, 2 * size), size) for size in sizes]
+        """Bytes for each size, up to the first that is too large, with the largest rows."""
+        # From the second micro-batch on the gradient is there too, and only a loss of the whole
+        # batch or a user's strategy can need more later.
+        keeps_more = self.strategy == GRAD_CACHED or is_users_own(self.strategy)
+        shapes = [(self.batch if keeps_more else min(self.batch, 2 * s), s) for s in sizes]
         tasks = [Task(stage="memory", configuration=index) for index in range(len(sizes))]
         peaks: dict[int, int] = {}
 
@@ -47,9 +47,9 @@ class Bench:
                 if peak > budget:
                     raise _OverBudgetError
 
-        worst = self.recipe.model_copy(update={"rows": [longest] * self.batch})
+        worst = self.recipe.at_its_largest()
         with suppress(_OverBudgetError):
-            self._launch(worst, shapes, [Task(stage="warm_up", configuration=0), *tasks], note)
+            self.launch(worst, shapes, [Task(stage="warm_up", configuration=0), *tasks], note)
         return peaks
 
     def seconds(self, sizes: list[int], steps: int) -> dict[int, float]:
@@ -67,22 +67,11 @@ class Bench:
             for window in range(steps)
             for index in indices
         ]
-        if breakdown := self._launch(self.recipe, [(self.batch, s) for s in sizes], tasks, note):
+        if breakdown := self.launch(self.recipe, [(self.batch, s) for s in sizes], tasks, note):
             raise LaunchFailedError(breakdown)
         return {size: sum(each) / steps for size, each in times.items()}
 
-    def adds_over_rows(self) -> bool | None:
-        """Whether any split can be exact. None if float64 does not fit, or the model is random."""
-        notes: list[Record] = []
-        shape = (_ROWS_FOR_THE_CHECK, _ROWS_FOR_THE_CHECK)
-        with suppress(LaunchFailedError):
-            self._launch(
-                self.recipe, [shape], [Task(stage="oracle", configuration=0)], notes.append
-            )
-        found = (each for each in notes if isinstance(each, OracleNote) and each.repeatable)
-        return next((each.adds_over_rows for each in found), None)
-
-    def _launch(
+    def launch(
         self,
         recipe: Recipe,
         shapes: list[tuple[int, int]],
@@ -98,7 +87,7 @@ class Bench:
                 batch=batch,
                 ranks=1,
                 parallel="none",
-                strategy="token_normalized",
+                strategy=self.strategy,
                 micro_batch=size,
                 timed=True,
             )
@@ -119,7 +108,6 @@ class Bench:
                 tasks=tasks,
                 oracle_folder=Path(folder),
                 timeout=self.timeout,
-                sweep_pid=os.getpid(),
             )
             breakdown = launch(job, on_progress)
         if breakdown is not None and breakdown.status != "oom":

@@ -7,11 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from accum_bench.catalogue import CATALOGUE, FULL_BATCH, TUNED
+from accum_bench.catalogue import FULL_BATCH, TUNED, entry_of
 from accum_bench.report import wording
 from accum_bench.report.intervals import speed_up
 from accum_bench.report.snippet import training_loop
-from accum_bench.report.summary import MIB, SCENARIO
+from accum_bench.report.summary import SCENARIO
+from accum_bench.report.traffic import traffic_findings
 from accum_bench.report.wording import listing, number, plural, relative_error, setting, span
 from accum_bench.store import Results
 
@@ -38,9 +39,9 @@ def answers(results: Results, summary: pd.DataFrame) -> list[Answer]:
             ~summary.timed & (summary.workload == first.workload) & (summary.device == first.device)
         ]
         findings = [
-            *_verdicts(rows),
+            *_verdicts(rows, "text" if workload.loss == "causal_lm" else "workload"),
             *_gains(rows),
-            *_communication(rows),
+            *traffic_findings(rows),
             *_other_precisions(untimed),
             *_unfinished(rows),
         ]
@@ -50,7 +51,7 @@ def answers(results: Results, summary: pd.DataFrame) -> list[Answer]:
                 model=wording.describe_model(workload),
                 winner=None if winner is None else winner.name,
                 headline=_headline(winner, rows),
-                code=None if winner is None else training_loop(winner, workload.max_length),
+                code=None if winner is None else training_loop(winner, workload),
                 findings=findings,
             )
         )
@@ -70,26 +71,23 @@ def _headline(winner: Any, rows: pd.DataFrame) -> str:
     if winner is None:
         return "No configuration was both measured and shown to be correct, so none wins."
     speed = wording.with_interval(
-        winner.tokens_per_s, winner.tokens_per_s_low, winner.tokens_per_s_high, " tokens/s"
+        winner.tokens_per_s, winner.tokens_per_s_low, winner.tokens_per_s_high, f" {winner.unit}/s"
     )
     text = (
-        f"Fastest correct: {setting(winner)} on {plural(winner.ranks, 'rank')}, with {speed} and "
+        f"Fastest correct: {setting(winner)} on {winner.place}, with {speed} and "
         f"a peak of {number(winner.peak_mib)} MiB on the {wording.DEVICE_NAMES[winner.device]}."
     )
-    if winner.strategy not in (_PLAIN, "fused", TUNED, FULL_BATCH):
-        text += f" It is exact only while {CATALOGUE[winner.strategy].exact_when}."
+    if entry_of(winner.strategy).needs_equal_counts:
+        text += f" It is exact only while {entry_of(winner.strategy).exact_when}."
     if winner.launches < 2:
         return f"{text} One launch gives no interval, so the order may be chance."
     second = fastest_correct(rows.drop(winner.name))
     if second is not None and not speed_up(winner.seconds, second.seconds).low > 1:
-        text += (
-            f" There is no measurable difference to {setting(second)} on "
-            f"{plural(second.ranks, 'rank')}."
-        )
+        text += f" There is no measurable difference to {setting(second)} on {second.place}."
     return text
 
 
-def _verdicts(rows: pd.DataFrame) -> Iterator[str]:
+def _verdicts(rows: pd.DataFrame, subject: str) -> Iterator[str]:
     judged = rows[rows.verdict != "inconclusive"]
     always = [name for name, own in _by_strategy(judged) if (own.verdict == "pass").all()]
     if always:
@@ -102,12 +100,12 @@ def _verdicts(rows: pd.DataFrame) -> Iterator[str]:
             where = f"{len(failed)} of {plural(len(own), 'configuration')}"
             wrong.setdefault(f"gradient off by {errors}, in {where}", []).append(name)
     for how, names in wrong.items():
-        yield f"Wrong on this text: {listing(names)} ({how})."
+        yield f"Wrong on this {subject}: {listing(names)} ({how})."
 
 
 def _gains(rows: pd.DataFrame) -> Iterator[str]:
     """Each side at its own best size, so that the rival is not a weak one."""
-    for ranks, same_ranks in rows.groupby("ranks"):
+    for place, same_ranks in rows.sort_values("ranks", kind="stable").groupby("place", sort=False):
         best = {name: fastest_correct(own) for name, own in _by_strategy(same_ranks)}
         if (tuned := best.get(TUNED)) is None:
             continue
@@ -119,17 +117,19 @@ def _gains(rows: pd.DataFrame) -> Iterator[str]:
                 continue
             unclear = ", which is no measurable difference" if gain.low <= 1 <= gain.high else ""
             yield (
-                f"On {plural(ranks, 'rank')}, {setting(tuned)} runs at "
+                f"On {place}, {setting(tuned)} runs at "
                 f"{wording.with_interval(*gain, '×')} the speed of {setting(rival)}{unclear}, in "
                 f"{number(tuned.peak_mib / rival.peak_mib)}× its memory."
             )
     correct = _correct(rows)
     pairs = correct[correct.strategy == TUNED].merge(
-        correct[correct.strategy == _PLAIN], on=["ranks", "micro_batch"], suffixes=("", "_plain")
+        correct[correct.strategy == _PLAIN],
+        on=["place", "sync_each", "micro_batch"],
+        suffixes=("", "_plain"),
     )
     behind = pairs[pairs.step_ms > pairs.step_ms_plain]
     in_noise = [
-        e.Index for e in behind.itertuples() if speed_up(e.seconds, e.seconds_plain).high >= 1
+        e.Index for e in behind.itertuples() if not speed_up(e.seconds, e.seconds_plain).high < 1
     ]
     for what, lost in (
         ("is slower", behind.drop(in_noise)),
@@ -137,25 +137,8 @@ def _gains(rows: pd.DataFrame) -> Iterator[str]:
         ("needs more memory", pairs[pairs.peak_mib > pairs.peak_mib_plain]),
     ):
         if len(lost):
-            places = [f"{e.micro_batch} on {plural(e.ranks, 'rank')}" for e in lost.itertuples()]
+            places = list(dict.fromkeys(f"{e.micro_batch} on {e.place}" for e in lost.itertuples()))
             yield f"{TUNED} {what} than {_PLAIN} at micro-batch {listing(places)}."
-
-
-def _communication(rows: pd.DataFrame) -> Iterator[str]:
-    sending = rows[(rows.ranks > 1) & rows.collective_bytes.notna()]
-    pairs = sending[sending.strategy == "naive"].merge(
-        sending[sending.strategy == "no_sync"], on=["ranks", "micro_batch"], suffixes=("", "_once")
-    )
-    for ranks, own in pairs.sort_values("k").groupby("ranks"):
-        ratios = [
-            f"{each.collective_bytes / each.collective_bytes_once:.1f}× as much at k = {each.k}"
-            for each in own.itertuples()
-        ]
-        once = span([number(each / MIB) for each in sorted(own.collective_bytes_once)])
-        yield (
-            f"On {ranks} ranks, no_sync communicates {once} MiB a step, and naive "
-            f"{listing(list(dict.fromkeys(ratios)))}."
-        )
 
 
 def _other_precisions(untimed: pd.DataFrame) -> Iterator[str]:

@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from accum_bench.catalogue import CATALOGUE
+from accum_bench.catalogue import entry_of
 from accum_bench.report import wording
 from accum_bench.report.answer import Answer
 from accum_bench.report.plots import Plot
 from accum_bench.report.table import build_table
-from accum_bench.schema import Failure, Footer, Notice
+from accum_bench.schema import Failure, Footer, Link, Notice
 from accum_bench.store import Results
 
 
@@ -30,7 +30,7 @@ def write_pages(
         "lines": lines,
         "legend": _legend(results),
         "plots": plots,
-        "strategies": {name: CATALOGUE[name] for name in summary.strategy.unique()},
+        "strategies": {name: entry_of(name) for name in summary.strategy.unique()},
         "facts": _facts(results),
         "command": header.command,
     }
@@ -73,8 +73,9 @@ def _notices(results: Results, summary: pd.DataFrame) -> list[str]:
     notices = []
     if (summary.device == "cpu").any():
         notices.append(
-            "Times and memory marked CPU were measured on a CPU, with gloo between ranks that "
-            "share its cores. They do not predict a GPU's."
+            "Times and memory marked CPU were measured on a CPU, with gloo between ranks"
+            + " that share its cores" * (results.header.nodes == 1)
+            + ". They do not predict a GPU's."
         )
     if not results.of(Footer):
         notices.append("This run was stopped before its end.")
@@ -86,8 +87,9 @@ def _notices(results: Results, summary: pd.DataFrame) -> list[str]:
                 f"run needs {needed:,}, so rows repeat."
             )
     notices += [f"{each.workload}: {each.message}" for each in results.of(Notice)]
-    skew_failures = (each for each in results.of(Failure) if each.stage == "skew")
-    return notices + [f"The skew study is missing: {each.message}" for each in skew_failures]
+    extras = {"skew": "skew study", "link": "link's speed"}
+    lost = (each for each in results.of(Failure) if each.stage in extras)
+    return notices + [f"The {extras[each.stage]} is missing: {each.message}" for each in lost]
 
 
 def _legend(results: Results) -> str:
@@ -112,6 +114,11 @@ def _facts(results: Results) -> list[tuple[str, str]]:
         ("Versions", versions),
         ("Run", f"suite {header.suite}, started {header.started}{took}"),
     ]
+    for link in results.of(Link)[:1]:
+        # In a ring, each rank sends and receives this share of the tensor.
+        bits = 8 * link.bytes * 2 * (link.ranks - 1) / link.ranks
+        rate = f"{bits / link.seconds / 1e6:,.0f} Mbit/s"
+        facts.append(("Nodes", f"{header.nodes}, the first as above; an all-reduce ran at {rate}"))
     for workload in header.workloads:
         if len(header.workloads) > 1:
             facts.append(("Workload", workload.name))
@@ -121,4 +128,4 @@ def _facts(results: Results) -> list[tuple[str, str]]:
             ("Data", wording.describe_data(workload)),
             ("Data SHA-256", workload.data_sha256),
         ]
-    return facts
+    return [(name, text) for name, text in facts if text]

@@ -3,25 +3,35 @@
 import math
 from typing import Any
 
-from accum_bench.catalogue import FULL_BATCH, TUNED
+from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, TUNED, is_users_own
+from accum_bench.report.wording import called
+from accum_bench.schema import Workload
 
 
-def training_loop(row: Any, max_length: int) -> str:
-    names, objective = ["causal_lm"], "causal_lm()"
-    # `undivided` passes only where k is 1, and there it is the full batch.
-    strategy = "token_normalized" if row.strategy in (FULL_BATCH, "undivided") else row.strategy
-    size = row.micro_batch
+def training_loop(row: Any, workload: Workload) -> str:
+    is_text, size = workload.loss == "causal_lm", row.micro_batch
+    names, objective = ["causal_lm"] * is_text, "causal_lm()"
+    strategy = called(row.strategy)
+    if workload.loss == "whole_batch" and not is_users_own(row.strategy):
+        strategy = GRAD_CACHED  # any other passes only where k is 1
+    elif row.strategy in (FULL_BATCH, "undivided"):  # which passes only as the full batch
+        strategy = "token_normalized"
     if row.strategy == TUNED:
         strategy, objective = "fused", "causal_lm(chunked_head=True)"
         names.append("split_by_tokens")
-        window = f"split_by_tokens(collate(rows), {size * max_length})"
+        window = f"split_by_tokens(collate(rows), {size * workload.max_length})"
     elif row.strategy == FULL_BATCH:
-        window = "[collate(rows)]"
-    else:
+        window = "[collate(rows)]" if is_text else "[batch]"
+    elif is_text:
         window = f"[collate(rows[i : i + {size}]) for i in range(0, len(rows), {size})]"
+    else:
+        names.append("split")
+        window = f"split(batch, {size})"
+    names += [strategy] * (not is_users_own(row.strategy))
 
     scaled = row.precision == "fp16"
-    accumulate = [f"{strategy}(model, window, objective{', scaler=scaler' if scaled else ''})"]
+    options = ", scaler=scaler" * scaled + ", sync_each=True" * bool(row.sync_each)
+    accumulate = [f"{strategy}(model, window, objective{options})"]
     if dtype := {"bf16": "bfloat16", "fp16": "float16"}.get(row.precision):
         accumulate = [
             f'with torch.autocast("{row.device}", torch.{dtype}):',
@@ -31,15 +41,16 @@ def training_loop(row: Any, max_length: int) -> str:
     body = [f"window = {window}", *accumulate, *step, "optimizer.zero_grad()"]
     share = f"{math.ceil(row.batch / row.ranks)} examples"
     if row.ranks > 1:
-        share += f" on each of {row.ranks} ranks, with the model in DDP"
+        share += f" on each of {row.ranks} ranks, with the model in {row.parallel.upper()}"
     return "\n".join(
         [
             *(["import torch"] if dtype else []),
-            f"from accum_impls import {', '.join(sorted([*names, strategy]))}",
-            "",
-            f"objective = {objective}",
+            *([f"from accum_impls import {', '.join(sorted(names))}", ""] if names else []),
+            *([f"objective = {objective}"] if is_text else []),
             *([f'scaler = torch.amp.GradScaler("{row.device}")'] if scaled else []),
-            f"for rows in loader:  # {share}; collate() pads to the longest",
+            f"for rows in loader:  # {share}; collate() pads to the longest"
+            if is_text
+            else f"for batch in loader:  # {share}",
             *(f"    {line}" for line in body),
         ]
     )

@@ -8,9 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from accum_bench.catalogue import CATALOGUE
+from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, entry_of, is_users_own
 from accum_bench.errors import ExitStatus
 from accum_bench.report.intervals import estimate
+from accum_bench.report.wording import place
 from accum_bench.schema import (
     JUDGING_STAGES,
     Configuration,
@@ -20,6 +21,7 @@ from accum_bench.schema import (
     OracleNote,
     RoundingCheck,
     Timing,
+    Workload,
 )
 from accum_bench.store import Results
 from accum_impls.verify.tolerance import judge
@@ -35,11 +37,12 @@ CSV_COLUMNS = [
     *["grad_error", "float64_error", "tolerance_used", "step_ms", "step_ms_low", "step_ms_high"],
     *["tokens_per_s", "tokens_per_s_low", "tokens_per_s_high", "peak_mib", "reserved_mib"],
     *["collectives", "collective_bytes", "padded_per_real", "threads", "launches", "note"],
+    *["sync", "unit"],
 ]
 
 
 def summarize(results: Results) -> pd.DataFrame:
-    """Also holds `timed`, and `seconds`: the mean step of each complete launch."""
+    """Beyond the CSV's columns, `place` is the ranks in words and `seconds` each launch's step."""
     own: dict[int, dict[type, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for record in results.records:
         if hasattr(record, "configuration"):
@@ -49,13 +52,13 @@ def summarize(results: Results) -> pd.DataFrame:
         _row(each, own[index], oracles.get((each.workload, each.device, each.batch)), results)
         for index, each in enumerate(results.header.configurations)
     ]
-    frame = pd.DataFrame(rows, columns=[*CSV_COLUMNS, "timed", "seconds"])
+    frame = pd.DataFrame(rows, columns=[*CSV_COLUMNS, "timed", "sync_each", "place", "seconds"])
     return frame.astype(dict.fromkeys(_COUNTS, "Int64") | {"in_domain": "boolean"})
 
 
 def write_csv(summary: pd.DataFrame, path: Path) -> None:
     table = summary[CSV_COLUMNS].copy()
-    for column in ("workload", "note"):  # a spreadsheet would run these as formulas
+    for column in ("workload", "strategy", "note"):  # a spreadsheet would run these as formulas
         table[column] = table[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
     table.to_csv(path, index=False, float_format="%.6g")
 
@@ -95,20 +98,26 @@ def _row(
     logic, rounding, memory = (
         next(iter(records[kind]), None) for kind in (LogicCheck, RoundingCheck, Memory)
     )
-    failures = [each for each in records[Failure] if each.stage != "skew"]
+    failures = [each for each in records[Failure] if each.stage not in ("skew", "link")]
     fatal = next((each for each in failures if each.stage not in JUDGING_STAGES), None)
-    row = configuration.model_dump()
+    workload = next(e for e in results.header.workloads if e.name == configuration.workload)
+    row = configuration.model_dump() | {"unit": workload.unit, "sync": _sync(configuration)}
+    row["place"] = place(configuration.ranks, configuration.parallel, results.header.nodes)
     row["verdict"], reason = _verdict(oracle, logic, rounding)
     if failures and (fatal or row["verdict"] == "inconclusive"):
         cause = fatal or failures[0]
         reason = f"{cause.status} in {cause.stage.replace('_', '-')}: {cause.message}"
     elif oracle and row["verdict"] == "fail" and not oracle.adds_over_rows:
         reason = "this model's loss does not add up over rows"
+    elif row["verdict"] == "fail" and _splits_the_loss(configuration, workload):
+        reason = "this loss needs the whole batch"
+    elif row["verdict"] == "fail" and is_users_own(configuration.strategy):
+        reason = reason or "accum-bench verify names the cause"
     row["note"] = reason
     if logic:
         row["float64_error"] = logic.error
     if rounding:
-        row |= _checked_window(configuration, rounding, oracle)
+        row |= _checked_window(configuration, workload, rounding, oracle)
     if not fatal:  # the steps that survived would flatter a configuration that later broke
         row |= _speed(records[Timing], results.header.steps) | _memory(memory)
     if fatal:
@@ -118,6 +127,18 @@ def _row(
     else:
         row["status"] = "verified" if rounding else "unfinished"
     return row
+
+
+def _sync(configuration: Configuration) -> str:
+    if configuration.ranks == 1 or is_users_own(configuration.strategy):
+        return ""
+    return "each" if configuration.sync_each or configuration.strategy == "naive" else "last"
+
+
+def _splits_the_loss(configuration: Configuration, workload: Workload) -> bool:
+    name = configuration.strategy
+    sees_all = name in (GRAD_CACHED, FULL_BATCH) or is_users_own(name)
+    return workload.loss == "whole_batch" and not sees_all
 
 
 def _verdict(
@@ -133,20 +154,27 @@ def _verdict(
 
 
 def _checked_window(
-    configuration: Configuration, check: RoundingCheck, oracle: OracleNote | None
+    configuration: Configuration,
+    workload: Workload,
+    check: RoundingCheck,
+    oracle: OracleNote | None,
 ) -> dict[str, Any]:
     layout = check.pieces_by_rank
     pieces = [piece for rank in layout for piece in rank]
     padded = sum(piece.width * len(piece.targets_by_row) for piece in pieces)
-    adds_up = oracle is None or oracle.adds_over_rows or len(pieces) == 1
+    real = sum(piece.tokens for piece in pieces)
+    adds_up = (oracle is None or oracle.adds_over_rows) and not _splits_the_loss(
+        configuration, workload
+    )
     return {
         "k": max(map(len, layout)),
-        "in_domain": adds_up and CATALOGUE[configuration.strategy].covers(layout),
+        "in_domain": (adds_up or len(pieces) == 1)
+        and entry_of(configuration.strategy).covers(layout),
         "grad_error": math.nan if check.error is None else check.error,
         "tolerance_used": math.nan if check.tolerance_used is None else check.tolerance_used,
         "collectives": check.collectives,
         "collective_bytes": check.collective_bytes,
-        "padded_per_real": padded / sum(piece.tokens for piece in pieces),
+        "padded_per_real": padded / real if workload.unit == "tokens" and real else math.nan,
     }
 
 

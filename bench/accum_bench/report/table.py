@@ -9,6 +9,7 @@ import pandas as pd
 
 from accum_bench.report.summary import MIB
 from accum_bench.report.wording import DEVICE_NAMES, number, relative_error, with_interval
+from accum_bench.schema import SHARDED
 
 _VERDICTS = {"pass": "✓ pass", "fail": "✗ WRONG", "inconclusive": "? inconclusive"}
 
@@ -56,12 +57,16 @@ def build_table(summary: pd.DataFrame, winners: set[int]) -> tuple[list[Column],
         Column("precision", "precision", numeric=False),
         Column("batch", "batch"),
         Column("ranks", "ranks"),
+        Column("parallel", "parallel", numeric=False),
         Column("strategy", "strategy", numeric=False),
+        Column("sync", "sync", numeric=False),
         Column("micro-batch", "micro_batch"),
         Column("k", "k"),
         Column("verdict", "verdict", verdict, numeric=False),
         Column("gradient error", "grad_error", lambda row: relative_error(row.grad_error)),
-        Column(f"{on} tokens/s", "tokens_per_s", interval("tokens_per_s")),
+        Column(
+            f"{on} {' or '.join(summary.unit.unique())}/s", "tokens_per_s", interval("tokens_per_s")
+        ),
         Column(f"{on} step, ms", "step_ms", interval("step_ms")),
         Column("peak MiB", "peak_mib", lambda row: number(row.peak_mib)),
         Column("reserved MiB", "reserved_mib", lambda row: number(row.reserved_mib)),
@@ -71,7 +76,7 @@ def build_table(summary: pd.DataFrame, winners: set[int]) -> tuple[list[Column],
         Column("status", "status", numeric=False),
         Column("note", "note", numeric=False),
     ]
-    columns = [column for column in candidates if _tells_something(summary[column.field])]
+    columns = [column for column in candidates if _tells_something(summary, column.field)]
     lines = [
         Line([column.cell(row) for column in columns], row.verdict, row.Index in winners)
         for row in summary.itertuples()
@@ -83,7 +88,10 @@ def _communicated(row: Any) -> str:
     return number(row.collective_bytes / MIB) if row.collective_bytes else "0"
 
 
-def _tells_something(values: pd.Series) -> bool:
-    if values.name in ("workload", "device", "precision", "batch"):
+def _tells_something(summary: pd.DataFrame, field: str) -> bool:
+    values = summary[field]
+    if field in ("parallel", "sync"):
+        return summary.parallel.isin(SHARDED).any() or summary.sync_each.any()
+    if field in ("workload", "device", "precision", "batch"):
         return values.nunique() > 1  # otherwise the title says it
     return any(value != "" for value in values.dropna())

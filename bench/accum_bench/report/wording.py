@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 
 from accum_bench.catalogue import FULL_BATCH
-from accum_bench.schema import Environment, Workload
+from accum_bench.schema import SHARDED, Environment, Workload
 
 DEVICE_NAMES = {"cpu": "CPU", "cuda": "GPU"}
 
@@ -46,7 +46,18 @@ def listing(names: list[str]) -> str:
 def setting(row: Any) -> str:
     """A summary row's strategy and size."""
     size = "" if row.strategy == FULL_BATCH else f" at micro-batch {row.micro_batch}"
-    return f"{row.strategy}{size}"
+    return f"{row.strategy}{size}{' with sync_each' * bool(row.sync_each)}"
+
+
+def place(ranks: int, parallel: str, nodes: int) -> str:
+    """DDP goes without saying."""
+    sharding = f" under {parallel.upper()}" * (parallel in SHARDED)
+    return plural(ranks, "rank") + f" across {nodes} nodes" * (min(ranks, nodes) > 1) + sharding
+
+
+def called(strategy: str) -> str:
+    """A strategy's name in code."""
+    return strategy.rpartition(":")[2]
 
 
 def scenario_title(row: Any) -> str:
@@ -56,15 +67,18 @@ def scenario_title(row: Any) -> str:
 def describe_model(workload: Workload) -> str:
     size = workload.parameters
     count = f"{number(size / 1e6)}M" if size >= 1e5 else f"{size:,}"
+    if not workload.vocabulary:
+        return f"{workload.model}, {count} parameters"
+    head = f" (the head is {workload.head_parameters / size:.0%} of the parameters)"
     return (
         f"{workload.model}, {'stored' if workload.pretrained else 'random'} weights, "
-        f"{count} parameters, vocabulary {workload.vocabulary:,} "
-        f"(the head is {workload.head_parameters / size:.0%} of the parameters)"
-    )
+        f"{count} parameters, vocabulary {workload.vocabulary:,}"
+    ) + head * (workload.loss == "causal_lm")
 
 
 def describe_data(workload: Workload) -> str:
-    lengths = workload.lengths
+    if not (lengths := workload.lengths):
+        return f"the first {plural(workload.rows_used, 'row')} of {workload.data}"
     return (
         f"{workload.data}, {workload.rows_used:,} of {plural(workload.rows_read, 'row')} drawn at "
         f"random; {min(lengths)} to {max(lengths)} tokens (median {median(lengths):.0f}), "

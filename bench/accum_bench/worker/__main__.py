@@ -13,14 +13,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from accum_bench.errors import first_line
 from accum_bench.job import ERROR_FILES, JOB_FILE, PROGRESS_FILE, Job, Progress, RankError, Task
 from accum_bench.launch import exit_with
 from accum_bench.schema import Notice, Record, Stage
-from accum_bench.worker import checks, measurements, skew
+from accum_bench.worker import checks, link, measurements, skew
 from accum_bench.worker.rig import Rig
+from accum_impls.verify.errors import quote
 
 _STAGES: dict[Stage, Callable[[Rig, Task], list[Record]]] = {
+    "link": link.measure_link,
     "oracle": checks.compute_oracle,
     "baseline": checks.compute_baseline,
     "skew": skew.study_skew,
@@ -36,10 +37,11 @@ def main(folder: Path) -> None:
     job = Job.model_validate_json((folder / JOB_FILE).read_bytes())
     exit_with(job.sweep_pid)
     try:
+        os.chdir(job.users_folder)  # their code may read files by relative paths
         _work(job, folder)
     except Exception as error:
         traceback.print_exc()
-        report = RankError(time=time.time(), message=f"{type(error).__name__}: {first_line(error)}")
+        report = RankError(time=time.time(), message=quote(error))
         path = folder / ERROR_FILES.replace("*", os.environ["RANK"])
         path.write_text(report.model_dump_json(), encoding="utf-8")
         os._exit(1)  # an orderly exit could wait for a collective that never completes
@@ -65,7 +67,7 @@ def _work(job: Job, folder: Path) -> None:
             records: list[Record] = work()
         messages = (str(warning.message) for warning in caught)
         records += [Notice(workload=workload, message=m) for m in messages if "causal_lm" in m]
-        if dist.get_rank() == 0:
+        if job.is_first_node and os.environ["LOCAL_RANK"] == "0":
             with (folder / PROGRESS_FILE).open("a", encoding="utf-8") as file:
                 file.write(Progress(records=records).model_dump_json() + "\n")
         dist.barrier()  # so that a failure always belongs to the first task without a line

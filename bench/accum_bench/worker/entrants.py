@@ -2,26 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.amp import GradScaler
 
 import accum_impls
-from accum_bench.catalogue import FULL_BATCH, TUNED
-from accum_bench.data.rows import Row, deal
-from accum_impls import Objective, WindowResult
-from accum_impls.objective import IGNORE_INDEX
+from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, TUNED, is_users_own
+from accum_bench.user_code import load_own_strategy
+from accum_bench.worker.placing import placed
+from accum_bench.worker.text_work import TextWork
+from accum_bench.worker.widening import widening
+from accum_bench.worker.work import Work
+from accum_impls import Objective, WholeBatchObjective, WindowResult
 from accum_impls.terms import mean_loss
+from accum_impls.verify.calling import takes_scaler
 from accum_impls.verify.precision import Precision, autocast
 from accum_impls.window import Window
-
-Batch = dict[str, Tensor]
-
-# Keeps k the same on all ranks when the batch does not divide, as a sampler's padding does.
-_NO_TARGETS = Row([0, 0], first_target=2)
 
 
 def undivided(
@@ -29,7 +28,7 @@ def undivided(
     micro_batches: Iterable[Any],
     objective: Objective,
     *,
-    scaler: GradScaler | None,
+    scaler: GradScaler | None = None,
 ) -> WindowResult:
     """A common mistake, kept for comparison: the means are summed, so k times too large."""
     window = Window(model, micro_batches, objective, scaler, None)
@@ -46,49 +45,55 @@ STRATEGIES: dict[str, Callable[..., WindowResult]] = {
     "token_normalized": accum_impls.token_normalized,
     "fused": accum_impls.fused,
     TUNED: accum_impls.fused,
+    GRAD_CACHED: accum_impls.grad_cached,
     "undivided": undivided,
     FULL_BATCH: accum_impls.token_normalized,  # k = 1, but the ranks' counts still differ
 }
-
-
-def collate(rows: list[Row]) -> Batch:
-    """Padded on the right to the longest of these rows."""
-    input_ids = torch.zeros(len(rows), max(len(row.ids) for row in rows), dtype=torch.long)
-    attention_mask = torch.zeros_like(input_ids)
-    labels = torch.full_like(input_ids, IGNORE_INDEX)
-    for index, (ids, first_target) in enumerate(rows):
-        input_ids[index, : len(ids)] = torch.tensor(ids)
-        attention_mask[index, : len(ids)] = 1
-        labels[index, first_target : len(ids)] = input_ids[index, first_target : len(ids)]
-    return {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
 
 
 @dataclass(frozen=True)
 class Entrant:
     name: str
     micro_batch: int
-    max_length: int
+    work: Work
+    sync_each: bool = False
+    ranks: int = 1
 
-    def load(self, rows: list[Row], rank: int = 0, ranks: int = 1) -> list[Batch]:
-        """What a data loader would hand this rank, on the CPU. It is not timed.
+    @property
+    def takes_scaler(self) -> bool:
+        return not is_users_own(self.name) or takes_scaler(load_own_strategy(self.name))
 
-        Each micro-batch is padded to its own longest row. Padding it to the window's longest
-        would make `tuned` look better than it is.
-        """
-        dealt = deal(rows, ranks)
-        if self.name in (TUNED, FULL_BATCH):
-            return [collate(dealt[rank])]
-        size, k = self.micro_batch, math.ceil(len(dealt[0]) / self.micro_batch)
-        return [collate(dealt[rank][i * size : (i + 1) * size] or [_NO_TARGETS]) for i in range(k)]
+    def load(self, rows: list[Any], rank: int = 0) -> list[Any]:
+        """What a data loader would hand this rank, on the CPU. It is not timed."""
+        is_whole = self.name in (TUNED, FULL_BATCH)
+        size = math.ceil(len(rows) / self.ranks) if is_whole else self.micro_batch
+        return self.work.micro_batches(rows, size, rank, self.ranks)
 
-    def split(self, loaded: list[Batch]) -> list[Batch]:
-        if self.name == TUNED:
-            return accum_impls.split_by_tokens(loaded[0], self.micro_batch * self.max_length)
-        return loaded
+    def split(self, loaded: list[Any]) -> list[Any]:
+        if self.name != TUNED:
+            return loaded
+        assert isinstance(self.work, TextWork)
+        budget = self.micro_batch * self.work.recipe.max_length
+        return accum_impls.split_by_tokens(loaded[0], budget)
+
+    def checking(self, precision: Precision) -> AbstractContextManager[Any]:
+        needs_widening = precision == "fp64" and is_users_own(self.name)
+        return widening() if needs_widening else self.work.checking(precision)
 
     def accumulate(
-        self, model: nn.Module, loaded: list[Batch], precision: Precision, scaler: GradScaler | None
+        self, model: nn.Module, loaded: list[Any], precision: Precision, scaler: GradScaler | None
     ) -> None:
-        objective = accum_impls.causal_lm(chunked_head=self.name == TUNED)
-        with autocast(precision, next(model.parameters()).device):
-            STRATEGIES[self.name](model, self.split(loaded), objective, scaler=scaler)
+        device, pieces = next(model.parameters()).device, self.split(loaded)
+        objective = self.work.objective(self.name, self.ranks, precision)
+        if is_users_own(self.name):
+            strategy = load_own_strategy(self.name)
+        else:
+            is_cached = isinstance(objective, WholeBatchObjective)
+            strategy = STRATEGIES[GRAD_CACHED if is_cached else self.name]
+        if is_users_own(self.name) or not isinstance(self.work, TextWork):
+            pieces = [placed(piece, device, precision) for piece in pieces]  # as causal_lm() does
+        options: dict[str, Any] = {"sync_each": True} if self.sync_each else {}
+        if scaler is not None and scaler.is_enabled():
+            options["scaler"] = scaler
+        with autocast(precision, device):
+            strategy(model, pieces, objective, **options)

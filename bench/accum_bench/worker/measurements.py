@@ -13,6 +13,7 @@ from accum_bench.measure.clock import seconds_of
 from accum_bench.measure.memory import bytes_of, peak_of
 from accum_bench.schema import Memory, Record, Timing
 from accum_bench.worker.rig import Rig
+from accum_impls.verify.copying import tensors_in
 
 Reading = TypeVar("Reading")
 
@@ -33,7 +34,7 @@ def time_step(rig: Rig, task: Task) -> list[Record]:
             configuration=task.configuration,
             repeat=task.repeat,
             window=task.window,
-            tokens=sum(len(row.ids) for row in rig.rows(task)),
+            tokens=rig.work.piece(rig.work.collate(rig.rows(task))).tokens,
             threads=torch.get_num_threads(),
             seconds_by_rank=rig.gather(seconds),
         )
@@ -45,7 +46,7 @@ def measure_memory(rig: Rig, task: Task) -> list[Record]:
 
     def largest_micro_batch(task: Task) -> int:
         pieces = rig.entrant(task).split(rig.load(task))
-        return max(rig.gather(max(piece["input_ids"].numel() for piece in pieces)))
+        return max(rig.gather(max(sum(t.nbytes for t in tensors_in(each)) for each in pieces)))
 
     windows = (task.model_copy(update={"window": window}) for window in range(rig.job.steps))
     task = max(windows, key=largest_micro_batch)
@@ -71,7 +72,9 @@ def _read_a_step(
     )
     optimizer = rig.optimizer
     if task.configuration not in rig.scalers:
-        rig.scalers[task.configuration] = GradScaler(rig.device.type, enabled=precision == "fp16")
+        rig.scalers[task.configuration] = GradScaler(
+            rig.device.type, enabled=precision == "fp16" and entrant.takes_scaler
+        )
     scaler = rig.scalers[task.configuration]
 
     def step() -> None:
@@ -91,6 +94,6 @@ def _read_a_step(
 def _resident_bytes(rig: Rig) -> int:
     state = (tensor for entry in rig.optimizer.state.values() for tensor in entry.values())
     total = bytes_of(chain(rig.model.parameters(), rig.model.buffers(), state))
-    if rig.job.ranks > 1:  # DDP's buckets hold one more copy of the gradient
+    if rig.job.parallel == "ddp":  # DDP's buckets hold one more copy of the gradient
         total += sum(each.nbytes for each in rig.model.parameters() if each.requires_grad)
     return total

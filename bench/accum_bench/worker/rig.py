@@ -2,20 +2,24 @@
 
 import gc
 from functools import cached_property
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.amp import GradScaler
-from torch.nn.parallel import DistributedDataParallel
 
-from accum_bench.data.rows import Row, window_rows
+from accum_bench.catalogue import is_users_own
 from accum_bench.job import Job, Task
-from accum_bench.schema import Configuration, Record
-from accum_bench.worker.entrants import Batch, Entrant
-from accum_bench.workloads import huggingface
-from accum_bench.workloads.transformer import Transformer
+from accum_bench.schema import SHARDED, Configuration, Record
+from accum_bench.user_code import load_own_strategy
+from accum_bench.worker.entrants import Entrant
+from accum_bench.worker.spreading import spread
+from accum_bench.worker.stored_work import StoredWork
+from accum_bench.worker.text_work import TextWork
+from accum_bench.worker.work import Work
+from accum_bench.workloads.recipe import TextRecipe
 from accum_impls.verify.float64 import float64_copy
 from accum_impls.verify.precision import Precision
 
@@ -29,6 +33,8 @@ class Rig:
 
     def set_up(self) -> list[Record]:
         """A model that cannot run at all fails here, once, and not in every configuration."""
+        for name in filter(is_users_own, {each.strategy for each in self.job.configurations}):
+            load_own_strategy(name)  # what its import changes in torch holds for all alike
         self._run_two_small_windows(self.wrapped, "fp32")
         # The modules imported so far would make a full collection inside a timed step very slow.
         gc.collect()
@@ -36,30 +42,33 @@ class Rig:
         return []
 
     @cached_property
+    def work(self) -> Work:
+        recipe = self.job.recipe
+        return TextWork(recipe) if isinstance(recipe, TextRecipe) else StoredWork(recipe)
+
+    @cached_property
     def model(self) -> nn.Module:
-        torch.manual_seed(0)  # random weights have to be the oracle's in every launch
-        source = self.job.recipe.model
-        model = huggingface.load_model(source) if isinstance(source, str) else Transformer(source)
-        return model.to(self.device).train()
+        return self._new_model()
 
     @cached_property
     def wrapped(self) -> nn.Module:
-        return self._wrap(self.model)
+        return spread(self.model, self.job.parallel, self.job.nodes)
 
     @cached_property
     def twin(self) -> nn.Module:
-        return float64_copy(self.model, recompute=True)
+        is_sharded = self.job.parallel in SHARDED
+        return float64_copy(self._new_model() if is_sharded else self.model, recompute=True)
 
     @cached_property
     def wrapped_twin(self) -> nn.Module:
-        wrapped = self._wrap(self.twin)
+        wrapped = spread(self.twin, self.job.parallel, self.job.nodes)
         self._run_two_small_windows(wrapped, "fp64")
         return wrapped
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
         # A rate of 0 does all the work, and leaves every configuration the verified weights.
-        return torch.optim.AdamW(self.model.parameters(), lr=0.0, fused=True)
+        return torch.optim.AdamW(self.wrapped.parameters(), lr=0.0, fused=True)
 
     def drop_twin(self) -> None:
         """Or its memory could make a configuration fail that would fit alone."""
@@ -71,29 +80,48 @@ class Rig:
         return self.job.configurations[task.configuration]
 
     def entrant(self, task: Task) -> Entrant:
-        configuration = self.configuration(task)
-        return Entrant(
-            configuration.strategy, configuration.micro_batch, self.job.recipe.max_length
-        )
+        own = self.configuration(task)
+        return Entrant(own.strategy, own.micro_batch, self.work, own.sync_each, self.job.ranks)
 
-    def rows(self, task: Task) -> list[Row]:
-        return window_rows(self.job.recipe.rows, self.configuration(task).batch, task.window)
+    def rows(self, task: Task) -> list[Any]:
+        return self.work.rows(self.configuration(task).batch, task.window)
 
-    def load(self, task: Task) -> list[Batch]:
-        return self.entrant(task).load(self.rows(task), dist.get_rank(), self.job.ranks)
+    def load(self, task: Task) -> list[Any]:
+        return self.entrant(task).load(self.rows(task), dist.get_rank())
 
     def gather(self, value: Value) -> list[Value]:
         values = [value] * self.job.ranks
         dist.all_gather_object(values, value)
         return values
 
-    def _wrap(self, model: nn.Module) -> nn.Module:
-        return model if self.job.ranks == 1 else DistributedDataParallel(model)
+    def has_file(self, path: Path) -> bool:
+        """The first node makes the oracle's files. Another gets its copy when it first asks."""
+        if self.job.nodes == 1:
+            return path.exists()
+        holders = self.gather(path.exists())
+        if any(holders) and not all(holders):
+            source = holders.index(True)
+            content = [path.read_bytes() if dist.get_rank() == source else b""]
+            dist.broadcast_object_list(content, source)
+            if not holders[dist.get_rank()]:
+                unfinished = path.with_suffix(f".{dist.get_rank()}.part")
+                unfinished.write_bytes(content[0])
+                unfinished.rename(path)
+        return any(holders)
+
+    def _new_model(self) -> nn.Module:
+        model = self.work.build_model().to(self.device)
+        if self.job.nodes > 1:  # another kind of CPU may draw other random weights
+            source = self.gather(self.job.is_first_node).index(True)
+            for parameter in model.parameters():
+                dist.broadcast(parameter.detach(), source)
+        return model
 
     def _run_two_small_windows(self, model: nn.Module, precision: Precision) -> None:
         """DDP rebuilds its buckets in the second window, which must not be counted or timed."""
-        entrant = Entrant("token_normalized", 1, self.job.recipe.max_length)
-        loaded = entrant.load([Row(self.job.recipe.rows[0].ids[:8], first_target=1)])
+        entrant = Entrant("token_normalized", 2, self.work)
+        loaded = entrant.load(self.work.few_rows())
         for _ in range(2):
-            entrant.accumulate(model, loaded, precision, None)
+            with entrant.checking(precision):
+                entrant.accumulate(model, loaded, precision, None)
             model.zero_grad()

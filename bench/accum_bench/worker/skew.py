@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from accum_bench.catalogue import FULL_BATCH
+from accum_bench.catalogue import FULL_BATCH, is_users_own
 from accum_bench.data.rows import Row
 from accum_bench.job import Task
 from accum_bench.schema import Record, SkewPoint
-from accum_bench.worker.checks import own_mean_loss
 from accum_bench.worker.entrants import Entrant
 from accum_bench.worker.rig import Rig
+from accum_bench.worker.text_work import TextWork
 from accum_impls.verify.oracle import full_batch
 from accum_impls.verify.precision import gradient_left_by
 from accum_impls.verify.tolerance import distance
@@ -21,17 +21,21 @@ _SHORTENED_TO = (1, 0.9, 0.5, 0.25, 1 / 16)
 def study_skew(rig: Rig, task: Task) -> list[Record]:
     """Four real rows in two micro-batches, in float64. The second's completions get shorter."""
     configuration = rig.configuration(task)
-    longest = (sorted(rig.job.recipe.rows, key=lambda row: -row.targets)[:4] * 4)[:4]
+    assert isinstance(rig.work, TextWork)
+    longest = (sorted(rig.work.recipe.rows, key=lambda row: -row.targets)[:4] * 4)[:4]
     long = min(_MOST_TARGETS, *(row.targets for row in longest))
     names = dict.fromkeys(
-        each.strategy for each in rig.job.configurations if each.strategy != FULL_BATCH
+        each.strategy
+        for each in rig.job.configurations
+        if each.strategy != FULL_BATCH and not is_users_own(each.strategy)  # which may need ranks
     )
+    work = TextWork(rig.work.recipe.model_copy(update={"max_length": _PROMPT_TOKENS + long}))
     points: list[Record] = []
     for short in dict.fromkeys(max(1, round(long * share)) for share in _SHORTENED_TO):
         rows = list(map(_cut, longest, (long, long, short, short)))
-        oracle = full_batch(rig.twin, own_mean_loss(rows, rig.device), "fp64").gradient
+        oracle = full_batch(rig.twin, work.mean_loss(rows, rig.device, "fp64"), "fp64").gradient
         for name in names:
-            entrant = Entrant(name, 2, _PROMPT_TOKENS + long)
+            entrant = Entrant(name, 2, work)
             step = partial(entrant.accumulate, rig.twin, entrant.load(rows), "fp64")
             point = SkewPoint(
                 workload=configuration.workload,

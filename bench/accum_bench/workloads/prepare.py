@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from accum_bench.catalogue import is_users_own
 from accum_bench.data.corpus import Corpus
 from accum_bench.data.docstrings import read_docstrings
 from accum_bench.data.jsonl import read_jsonl
@@ -18,7 +19,8 @@ from accum_bench.errors import InputError
 from accum_bench.schema import Workload
 from accum_bench.suite import BuiltinModel, Suite
 from accum_bench.workloads import huggingface
-from accum_bench.workloads.recipe import Recipe
+from accum_bench.workloads.recipe import Recipe, TextRecipe
+from accum_bench.workloads.storing import store_task, store_users
 from accum_bench.workloads.transformer import Transformer
 
 # The built-in tokenizer learns from this many examples, however many rows a run needs.
@@ -31,7 +33,29 @@ class Prepared:
     recipe: Recipe
 
 
-def prepare_workloads(suite: Suite, say: Callable[[str], None]) -> list[Prepared]:
+def prepare_workloads(suite: Suite, folder: Path, say: Callable[[str], None]) -> list[Prepared]:
+    """What ranks cannot build from a recipe alone is stored in `folder`."""
+    if not suite.workload:
+        return _named_apart(_prepare_texts(suite, say))
+    tasks = [name for name in suite.workload if not is_users_own(name)]
+    for option in ("model", *(() if tasks else ("tokenizer", "data"))):
+        if getattr(suite, option):
+            raise InputError(
+                f"--workload {suite.workload[0]} brings its own; leave out --{option}."
+            )
+    texts = _prepare_texts(suite, say) if tasks else []
+    files = (folder / f"workload-{number}.pt" for number in count())
+    stored = []
+    for name in suite.workload:
+        if name not in tasks:
+            stored.append(store_users(name, suite, next(files)))
+        for text in texts if name in tasks else ():
+            assert isinstance(text.recipe, TextRecipe)
+            stored.append(store_task(name, text.workload, text.recipe, suite, next(files)))
+    return _named_apart([Prepared(*each) for each in stored])
+
+
+def _prepare_texts(suite: Suite, say: Callable[[str], None]) -> list[Prepared]:
     wanted = suite.steps * max(batch for sweep in suite.sweeps for batch in sweep.batch)
     sample_size = max(10 * wanted, _TOKENIZER_EXAMPLES)  # room for rows that get skipped
     corpora = [read_jsonl(Path(path).expanduser(), sample_size) for path in suite.data or []]
@@ -41,7 +65,7 @@ def prepare_workloads(suite: Suite, say: Callable[[str], None]) -> list[Prepared
         corpora or [read_docstrings(sample_size)],
         suite.max_length,
     )
-    return _named_apart([_prepare(*each, suite.builtin_model, wanted, say) for each in axes])
+    return [_prepare(*each, suite.builtin_model, wanted, say) for each in axes]
 
 
 def _or_default(sources: list[str] | None) -> list[str | None]:
@@ -114,7 +138,7 @@ def _prepare(
         lengths=[len(row.ids) for row in encoded.rows],
         targets=[row.targets for row in encoded.rows],
     )
-    return Prepared(workload, Recipe(model=source, max_length=max_length, rows=encoded.rows))
+    return Prepared(workload, TextRecipe(model=source, max_length=max_length, rows=encoded.rows))
 
 
 def _tokenizer(source: str | None, corpus: Corpus, vocabulary: int) -> Tokenizer:

@@ -1,12 +1,57 @@
 """All that a rank needs to build a workload's model and batches."""
 
+from pathlib import Path
+from statistics import mean, pstdev
+
 from pydantic import BaseModel
 
-from accum_bench.data.rows import Row
+from accum_bench.data.rows import Row, window_rows
 from accum_bench.suite import BuiltinModel
 
+Counts = tuple[float, ...]  # one for each term of the loss
 
-class Recipe(BaseModel):
+
+class TextRecipe(BaseModel):
+    """A causal language model and its rows of tokens."""
+
     model: BuiltinModel | str
     max_length: int
     rows: list[Row]
+
+    def counts(self, batch: int, window: int) -> list[Counts]:
+        return [(row.targets,) for row in window_rows(self.rows, batch, window)]
+
+    def at_its_largest(self) -> "TextRecipe":
+        longest = max(self.rows, key=lambda row: (len(row.ids), row.targets))
+        return self.model_copy(update={"rows": [longest]})
+
+
+class StoredRecipe(BaseModel):
+    """Any other workload. Its weights and batches were made once, so every launch has the same."""
+
+    source: str
+    shape: BuiltinModel  # for a built-in task
+    file: Path
+    row_counts: dict[int, list[list[Counts]]]  # for each batch size, window and row
+    only_the_largest: bool = False
+
+    def counts(self, batch: int, window: int) -> list[Counts]:
+        """A size that was not stored takes its rows from the start of the first that was."""
+        counts = self.row_counts.get(batch, next(iter(self.row_counts.values())))[window]
+        return [counts[row % len(counts)] for row in range(batch)]
+
+    def at_its_largest(self) -> "StoredRecipe":
+        return self.model_copy(update={"only_the_largest": True})
+
+
+Recipe = TextRecipe | StoredRecipe
+
+
+def most_ragged_window(recipe: Recipe, batch: int, steps: int) -> int:
+    """The window to verify: equal counts in an easy one could pass a wrong weighting."""
+
+    def spread(window: int) -> float:
+        terms = zip(*recipe.counts(batch, window), strict=True)
+        return sum(pstdev(counts) / (mean(counts) or 1) for counts in terms)
+
+    return max(range(steps), key=spread)

@@ -23,9 +23,7 @@ class Transformer(nn.Module):
     def get_output_embeddings(self) -> nn.Linear:
         return self.lm_head
 
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None
-    ) -> dict[str, Tensor]:
+    def hidden(self, input_ids: Tensor) -> Tensor:
         """Rows are padded on the right, where causal attention hides the padding with no mask."""
         hidden = self.embedding(input_ids)
         positions = torch.arange(input_ids.shape[1], device=hidden.device)
@@ -36,7 +34,12 @@ class Transformer(nn.Module):
         cos, sin = angles.cos(), angles.sin()
         for block in self.blocks:
             hidden = block(hidden, cos, sin)
-        logits = self.lm_head(self.norm(hidden))
+        return self.norm(hidden)
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        logits = self.lm_head(self.hidden(input_ids))
         if labels is None:
             return {"logits": logits}
         loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())

@@ -1,0 +1,137 @@
+"""The options of accum-bench run."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accum_bench.cli.options import Names, Numbers, option
+from accum_bench.errors import InputError
+from accum_bench.rendezvous import Rendezvous
+
+
+def _of_torchrun(
+    name: str, metavar: str, text: str = "As for torchrun."
+) -> typer.models.OptionInfo:
+    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
+    return typer.Option(*spellings, metavar=metavar, help=text, show_default=False)
+
+
+def run(
+    suite: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SUITE]", help="default, gpu or a TOML file. Left out: the one that fits."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, option("DIR", "A new or empty folder. Left out: results/DATE-TIME.")
+    ] = None,
+    strategy: Annotated[
+        Names,
+        option(
+            "NAME",
+            "naive, no_sync, loss_scaled, token_normalized, fused, tuned, grad_cached, undivided, "
+            "full_batch or file.py:function.",
+        ),
+    ] = None,
+    workload: Annotated[
+        Names,
+        option(
+            "NAME",
+            "ppo, ilql, class_weights, contrastive or file.py:function. Left out: a causal "
+            "language model.",
+        ),
+    ] = None,
+    micro_batch: Annotated[
+        Numbers, option("ROWS", "Rows in a micro-batch; tuned gets ROWS × max-length tokens.")
+    ] = None,
+    batch: Annotated[Numbers, option("ROWS", "Rows in a step, over all ranks.")] = None,
+    ranks: Annotated[Numbers, option("N", "Processes that torchrun starts, on all nodes.")] = None,
+    parallel: Annotated[Names, option("NAME", "ddp, fsdp2 or hsdp.")] = None,
+    sync: Annotated[
+        Names, option("WHEN", "On the last micro-batch or on each. Left out: last; sharded, both.")
+    ] = None,
+    precision: Annotated[Names, option("NAME", "fp32, bf16 or fp16 (with a GradScaler).")] = None,
+    device: Annotated[Names, option("NAME", "auto, cpu or cuda.")] = None,
+    model: Annotated[
+        Names, option("SOURCE", "A hub name, a folder, or a config.json for random weights.")
+    ] = None,
+    tokenizer: Annotated[
+        Names,
+        option("SOURCE", "A hub name or a folder. Left out: the model's, or a built-in one."),
+    ] = None,
+    data: Annotated[
+        Names, option("FILE", "JSON Lines. Left out: the standard library's docstrings.")
+    ] = None,
+    max_length: Annotated[Numbers, option("TOKENS", "Longer rows are cut.")] = None,
+    steps: Annotated[
+        int | None, option("N", "Timed steps of each configuration in a launch.")
+    ] = None,
+    repeats: Annotated[
+        int | None, option("N", "Fresh launches; intervals need at least 2.")
+    ] = None,
+    timeout: Annotated[
+        float | None, option("SECONDS", "The limit for one step or check. Left out: 900.")
+    ] = None,
+    metric_lines: Annotated[
+        bool, typer.Option("--metric-lines", help="Also print name=value; for a tuner to read.")
+    ] = False,
+    nnodes: Annotated[int, _of_torchrun("nnodes", "N", "Run the command on each of N nodes.")] = 1,
+    nproc_per_node: Annotated[
+        int | None, _of_torchrun("nproc-per-node", "N", "Instead of --ranks.")
+    ] = None,
+    node_rank: Annotated[int | None, _of_torchrun("node-rank", "N", "0 writes the report.")] = None,
+    master_addr: Annotated[str | None, _of_torchrun("master-addr", "HOST")] = None,
+    master_port: Annotated[
+        int | None, _of_torchrun("master-port", "PORT", "The next port is used too.")
+    ] = None,
+    rdzv_backend: Annotated[
+        str | None, _of_torchrun("rdzv-backend", "NAME", "static or c10d.")
+    ] = None,
+    rdzv_endpoint: Annotated[str | None, _of_torchrun("rdzv-endpoint", "HOST:PORT")] = None,
+    rdzv_id: Annotated[str | None, _of_torchrun("rdzv-id", "NAME")] = None,
+    rdzv_conf: Annotated[str | None, _of_torchrun("rdzv-conf", "KEY=VALUE")] = None,
+    local_addr: Annotated[str | None, _of_torchrun("local-addr", "HOST")] = None,
+) -> None:
+    """Verify and measure each configuration under torchrun, then write the report.
+
+    Options override the suite. Repeat one to sweep its values.
+    """
+    from accum_bench.cli.run import Request, run_suite
+
+    if nproc_per_node is not None and ranks:
+        raise InputError("Give --ranks or --nproc-per-node, not both.")
+    options = {
+        "strategy": strategy,
+        "micro_batch": micro_batch,
+        "batch": batch,
+        "workload": workload,
+        "ranks": ranks if nproc_per_node is None else nnodes * nproc_per_node,
+        "sync": sync,
+        "parallel": parallel,
+        "precision": precision,
+        "model": model,
+        "tokenizer": tokenizer,
+        "data": data,
+        "max_length": max_length,
+        "steps": steps,
+        "repeats": repeats,
+        "timeout": timeout,
+    }
+    overrides = {name: value for name, value in options.items() if value not in (None, [])}
+    rendezvous = Rendezvous(
+        nnodes=nnodes,
+        node_rank=node_rank,
+        master_addr=master_addr,
+        master_port=master_port,
+        rdzv_backend=rdzv_backend,
+        rdzv_endpoint=rdzv_endpoint,
+        rdzv_id=rdzv_id,
+        rdzv_conf=rdzv_conf,
+        local_addr=local_addr,
+    )
+    out = out or Path("results", datetime.now().strftime("%Y-%m-%d-%H%M%S"))
+    request = Request(suite, overrides, device or ["auto"], out, metric_lines, rendezvous)
+    raise typer.Exit(run_suite(request))

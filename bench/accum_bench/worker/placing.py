@@ -1,0 +1,18 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accum_impls.batches import map_fields
+from accum_impls.verify.copying import copy_of_batch
+from accum_impls.verify.precision import Precision
+
+
+def placed(batch: Any, device: torch.device, precision: Precision) -> Any:
+    """On the device, and in float64 for a check of the logic."""
+
+    def move(_: str, field: Any) -> Any:
+        is_tensor = isinstance(field, Tensor)
+        return field.to(device, non_blocking=device.type != "cpu") if is_tensor else field
+
+    return map_fields(move, copy_of_batch(batch, float64=True) if precision == "fp64" else batch)
