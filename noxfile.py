@@ -25,6 +25,13 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def peers(session: nox.Session) -> None:
+    """Time Trainer, TRL, Accelerate and Lightning beside our strategies."""
+    _install(session, "frameworks")
+    session.run("accum-bench", "peers", *session.posargs)
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run pytest. The tests marked `gpu` are skipped where there is none."""
     _install(session, "dev", "frameworks")
@@ -67,6 +74,20 @@ def bf16_sums(session: nox.Session) -> None:
     """Plot the error of bf16 parameters' gradient against k, with and without fp32 sums."""
     _install(session)
     session.run("python", "bench/bf16_sums.py", *session.posargs)
+
+
+@nox.session
+def overheads(session: nox.Session) -> None:
+    """Measure the library's own time and memory, the ranks' balance, and planning a split."""
+    _install(session, "hf")
+    session.run("python", "bench/overheads.py", *session.posargs)
+
+
+@nox.session
+def two_nodes(session: nox.Session) -> None:
+    """Run on two network namespaces. Give the link's rate, such as 200mbit, then run's options."""
+    _install(session)
+    session.run("bench/two_nodes.sh", *session.posargs, external=True)
 
 
 @nox.session

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from accum_impls.batches import map_fields, row_count, take_rows
+from accum_impls.grouping import groups_by_rank
 from accum_impls.objective import IGNORE_INDEX
 
 Batch = TypeVar("Batch")
 Lengths = Sequence[int] | Tensor
 
-# A micro-batch is closed early once this share of its budget would be padding.
-_PADDING_SHARE = 1 / 8
+# What one more micro-batch costs on a CPU, in tokens, for models of 16M to 135M parameters.
+_PASS_COST_ON_CPU = 32
 
 
 def split(batch: Batch, rows: int) -> list[Batch]:
@@ -45,14 +46,20 @@ def split_by_tokens(
     *,
     lengths: Lengths | Callable[[Batch], Lengths] | None = None,
     trim: Callable[[Batch, int], Batch] | None = None,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> list[Batch]:
     """Micro-batches of rows of similar length, each at most `max_tokens` with its padding.
 
     A row longer than that goes alone. Lengths come from `attention_mask`, and trailing padding is
     cut from every tensor that is as wide as the mask. For other batches give `lengths`, one per
-    row, and `trim(micro_batch, length)`.
+    row, and `trim(micro_batch, length)`. With `ranks`, each rank passes the same whole batch and
+    gets its share, which is as much work as any other's.
     """
     _require_positive("max_tokens", max_tokens)
+    _require_positive("ranks", ranks)
+    if rank not in range(ranks):
+        raise ValueError(f"rank must be from 0 to {ranks - 1}, one below ranks, not {rank!r}.")
     rows = row_count(batch)
     if lengths is None:
         lengths = _extents(batch)
@@ -65,28 +72,14 @@ def split_by_tokens(
         raise ValueError(f"Got {len(row_lengths)} lengths for a batch of {rows} rows.")
     # A model cannot run on zero columns, and under DDP every rank has to run it.
     row_lengths = [max(length, 1) for length in row_lengths]
-    return [
-        trim(take_rows(batch, members), row_lengths[members[0]])
-        for members in _group_by_length(row_lengths, max_tokens)
-    ]
+    groups = groups_by_rank(row_lengths, max_tokens, _pass_cost(max_tokens), ranks)[rank]
+    return [trim(take_rows(batch, members), row_lengths[members[0]]) for members in groups]
 
 
-def _group_by_length(lengths: list[int], max_tokens: int) -> list[list[int]]:
-    """Row numbers, longest first, so that a lack of memory shows at the start of a window."""
-    groups: list[list[int]] = []
-    width = padding = 0
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        padding += width - lengths[row]
-        if (
-            groups
-            and (len(groups[-1]) + 1) * width <= max_tokens
-            and padding <= _PADDING_SHARE * max_tokens
-        ):
-            groups[-1].append(row)
-        else:
-            groups.append([row])
-            width, padding = lengths[row], 0
-    return groups
+def _pass_cost(max_tokens: int) -> int:
+    if torch.cuda.is_initialized():  # a GPU often waits for the host, whatever a pass holds
+        return max_tokens
+    return min(_PASS_COST_ON_CPU, max_tokens // 16)  # a small budget says that tokens are dear
 
 
 def _extents(batch: Any) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from accum_impls.autocast import matmul_dtype, without_autocast
 from accum_impls.in_place import is_writable
+from accum_impls.spares import Spares, current_spares
 
 # Enough positions to keep a matrix product efficient, which takes more on a GPU.
 _CHUNK_ON_CPU = 256
@@ -45,10 +46,10 @@ class _ChunkedHead(torch.autograd.Function):
         dtype: torch.dtype,
         grad_enabled: bool,
     ) -> Tensor:
-        ctx.parameter, ctx.dtype = weight, dtype
+        ctx.parameter, ctx.dtype, ctx.spares = weight, dtype, current_spares()
         ctx.recompute = dtype == torch.float16
         needs = ctx.needs_input_grad[:3] if grad_enabled and not ctx.recompute else (False,) * 3
-        loss, gradients = _run_chunks(hidden, weight, bias, targets, dtype, needs)
+        loss, gradients = _run_chunks(hidden, weight, bias, targets, dtype, needs, current_spares())
         ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.recompute else gradients))
         return loss
 
@@ -59,7 +60,9 @@ class _ChunkedHead(torch.autograd.Function):
             hidden, weight, bias, targets = ctx.saved_tensors
             with without_autocast(grad.device):
                 needs = ctx.needs_input_grad[:3]
-                _, gradients = _run_chunks(hidden, weight, bias, targets, ctx.dtype, needs, grad)
+                _, gradients = _run_chunks(
+                    hidden, weight, bias, targets, ctx.dtype, needs, Spares(), grad
+                )
             return *gradients, None, None, None
         grad_hidden, grad_weight, grad_bias = ctx.saved_tensors
         parameter = ctx.parameter
@@ -68,6 +71,7 @@ class _ChunkedHead(torch.autograd.Function):
                 parameter.grad = grad_weight.mul_(grad)
             else:
                 parameter.grad.addcmul_(grad_weight, grad)
+                ctx.spares.leave(grad_weight)
             grad_weight = None
         unscaled = (grad_hidden, grad_weight, grad_bias)
         return *(None if each is None else each * grad for each in unscaled), None, None, None
@@ -80,22 +84,26 @@ def _run_chunks(
     targets: Tensor,
     dtype: torch.dtype,
     needs: tuple[bool, ...],
+    spares: Spares,
     scale: Tensor | None = None,
 ) -> tuple[Tensor, _Gradients]:
     """Products run in `dtype`, as autocast would run them; sums and softmax in at least fp32."""
     wide = torch.promote_types(dtype, torch.float32)
     gradients = _Gradients(
         torch.empty_like(hidden, dtype=wide) if needs[0] else None,
-        weight.new_zeros(weight.shape, dtype=wide) if needs[1] else None,
+        spares.take(weight.shape, wide, weight.device) if needs[1] else None,
         weight.new_zeros(len(weight), dtype=wide) if needs[2] else None,
     )
+    if gradients.weight is not None and not (len(hidden) and dtype == wide):
+        gradients.weight.zero_()  # otherwise the first chunk overwrites it
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
-    size = _CHUNK_ON_CPU if hidden.device.type == "cpu" else _CHUNK_ON_GPU
-    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
+    most = _CHUNK_ON_CPU if hidden.device.type == "cpu" else _CHUNK_ON_GPU
+    buffer = spares.take((most, len(weight)), dtype, hidden.device)
     loss = hidden.new_zeros((), dtype=wide)
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
+    chunks = -(-len(hidden) // most)  # of even size, since a short last one would be slow
+    for number in range(chunks):
+        rows = slice(len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks)
         chunk = hidden[rows]
         logits = buffer[: len(chunk)]
         if bias is None:
@@ -114,16 +122,16 @@ def _run_chunks(
         if gradients.hidden is not None:
             gradients.hidden[rows] = slopes @ weight
         if gradients.weight is not None and dtype == wide:
-            gradients.weight.addmm_(slopes.T, chunk)
+            gradients.weight.addmm_(slopes.T, chunk, beta=min(number, 1))
         elif gradients.weight is not None:
             gradients.weight.add_(slopes.T @ chunk)
+    spares.leave(buffer)
     return loss, gradients
 
 
 def _loss_and_slopes_(logits: Tensor, targets: Tensor) -> Tensor:
     """Return the summed loss, and overwrite the logits with its gradient: softmax − one-hot."""
-    logits.sub_(logits.amax(dim=1, keepdim=True))
+    torch._log_softmax(logits, 1, False, out=logits)  # the public one takes no `out`
     chosen = logits.gather(1, targets)
-    totals = logits.exp_().sum(dim=1, keepdim=True)
-    logits.div_(totals).scatter_add_(1, targets, torch.full_like(chosen, -1))
-    return (totals.log() - chosen).sum()
+    logits.exp_().scatter_add_(1, targets, torch.full_like(chosen, -1))
+    return -chosen.sum()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from accum_impls.in_place import is_compiled
-from accum_impls.language_model import probe
+from accum_impls.language_model import padding, probe
 from accum_impls.language_model.calling import (
     accepts,
     bypassing,
@@ -27,6 +27,7 @@ from accum_impls.parallel import fsdp2_modules, unwrap
 
 class _Path(Enum):
     CHUNKED = auto()
+    CHUNKED_AND_CAUSAL = auto()
     ALL_LOGITS = auto()
     OWN_LOSS = auto()
 
@@ -78,7 +79,9 @@ def _summed_loss(model: nn.Module, batch: Mapping[str, Any], chunked_head: bool)
     if hasattr(getattr(inner, "config", None), "use_cache") and accepts(inner, "use_cache"):
         inputs.setdefault("use_cache", False)
     path = _choose_path(model, inputs, labels, chunked_head)
-    if path is _Path.CHUNKED:
+    if path is _Path.CHUNKED_AND_CAUSAL and padding.only_trails(batch["attention_mask"], labels):
+        inputs = padding.without_mask(inputs)
+    if path in (_Path.CHUNKED, _Path.CHUNKED_AND_CAUSAL):
         return _chunked_loss(model, inputs, labels)
     if path is _Path.OWN_LOSS:
         return _own_loss(model, inputs, _to(device, labels))
@@ -99,17 +102,26 @@ def _choose_path(
     path, obstacle = _Path.ALL_LOGITS, None
     if probe.has_own_loss(inner, sample):
         path, obstacle = _Path.OWN_LOSS, _OWN_LOSS
-    elif chunked_head and sharded:
-        obstacle = "is sharded, so its head's weight is whole only inside its own forward"
+    elif chunked_head and sharded and not _keeps_its_head_whole(inner):
+        obstacle = "is sharded in a way that leaves its head whole only inside the head's forward"
     elif chunked_head:
         obstacle = "is compiled" if compiled else probe.obstacle_to_chunking(inner, sample)
         path = _Path.ALL_LOGITS if obstacle else _Path.CHUNKED
+        if not obstacle and padding.never_looks_ahead(inner, sample):
+            path = _Path.CHUNKED_AND_CAUSAL
     if obstacle and chunked_head not in _warned.setdefault(inner, set()):
         _warned[inner].add(chunked_head)
         lead = "(chunked_head=True) falls back to the plain path" if chunked_head else "()"
         warnings.warn(f"causal_lm{lead}: {type(inner).__name__} {obstacle}.", stacklevel=2)
     known[key] = path
     return path
+
+
+def _keeps_its_head_whole(model: nn.Module) -> bool:
+    """Under FSDP2: whether the head is in the root's unit, which reshards in its only hook."""
+    head = head_of(model)
+    holders = [unit for unit in fsdp2_modules(model.modules()) if head in unit.modules()]
+    return holders == [model] and len(model._forward_hooks) == 1
 
 
 def _chunked_loss(model: nn.Module, inputs: dict[str, Any], labels: Tensor) -> Tensor:
@@ -137,7 +149,11 @@ def _chunked_loss(model: nn.Module, inputs: dict[str, Any], labels: Tensor) -> T
         supervised = _to(device, targets[positions])
         return chunked_cross_entropy(hidden, head.weight, head.bias, supervised)
 
-    with bypassing(head) as calls, inner.register_forward_hook(replace_output):
+    precedes_fsdp2 = bool(fsdp2_modules([inner]))
+    with (
+        bypassing(head) as calls,
+        inner.register_forward_hook(replace_output, prepend=precedes_fsdp2),
+    ):
         return model(**inputs)
 
 

@@ -65,13 +65,13 @@ def has_own_loss(model: nn.Module, sample: dict[str, Any]) -> bool:
         if {id(leaf) for leaf in leaves_of(own)} - {id(leaf) for leaf in leaves_of(plain)}:
             return True
         tolerance = max(_SAME_LOSS, 4 * torch.finfo(own.dtype).eps)
-        if _differ(own, plain, tolerance):
+        if differ(own, plain, tolerance):
             return True
         if not cuts or not own.requires_grad:
             return False
         (own_slope,) = torch.autograd.grad(own, cuts[-1], retain_graph=True)
         (plain_slope,) = torch.autograd.grad(plain, cuts[-1])
-        return _differ(own_slope, plain_slope, max(tolerance, torch.finfo(own_slope.dtype).eps))
+        return differ(own_slope, plain_slope, max(tolerance, torch.finfo(own_slope.dtype).eps))
 
 
 def obstacle_to_chunking(model: nn.Module, sample: dict[str, Any]) -> str | None:
@@ -97,7 +97,16 @@ def obstacle_to_chunking(model: nn.Module, sample: dict[str, Any]) -> str | None
     return None
 
 
-def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
+def hidden_of(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    """What goes into the head of a model that has no obstacle to chunking."""
+    head = head_of(model)
+    assert head is not None
+    with _as_a_trial(model), bypassing(head) as calls:
+        _call(model, inputs)
+    return calls[0].hidden.detach()
+
+
+def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
     return bool((first.double() - second.double()).norm() > tolerance * second.double().norm())
 
 

@@ -7,6 +7,7 @@ from torch.distributed import ProcessGroup
 
 from accum_impls.in_place import adding_in_place, fused_layers
 from accum_impls.objective import Objective, WindowResult
+from accum_impls.spares import keeping_spares
 from accum_impls.terms import mean_loss
 from accum_impls.window import Window
 
@@ -27,7 +28,7 @@ def fused(
     """
     window = Window(model, micro_batches, objective, scaler, group, sync_each=sync_each)
     global_counts = window.global_counts()
-    with fused_layers(model) as weights:
+    with fused_layers(model) as weights, keeping_spares():
         for batch, syncs in window:
             with window.ranks.average_gradients(syncs):
                 share = mean_loss(window.forward(batch), global_counts)

@@ -25,7 +25,7 @@ WORKER = "accum_bench.worker"
 _POLL_S = 0.25
 _LEAST_SET_UP_S = 120  # a short --timeout is meant for steps, not for importing torch
 # On a CPU, running out of memory is a plain RuntimeError or an abort, so the text has to tell.
-_OUT_OF_MEMORY = re.compile(
+OUT_OF_MEMORY = re.compile(
     r"^.*(MemoryError|out of memory|can(no|')t allocate memory|could not create a primitive"
     r"|bad_alloc|ALLOC_FAILED).*",
     re.IGNORECASE | re.MULTILINE,
@@ -160,7 +160,7 @@ def _cause(folder: Path, log: str, kernel_killed: bool) -> Breakdown:
     texts = filter(None, (path.read_bytes() for path in folder.glob(ERROR_FILES)))
     errors = sorted(map(RankError.model_validate_json, texts), key=lambda error: error.time)
     messages = [error.message for error in errors]
-    if found := _OUT_OF_MEMORY.search("\n".join(messages) or log):
+    if found := OUT_OF_MEMORY.search("\n".join(messages) or log):
         return Breakdown("oom", found[0].strip()[:400], log)
     # torchrun ends the surviving ranks with SIGTERM, and one that loses its peer may abort.
     consequences = {"SIGTERM", "SIGABRT"} if messages else {"SIGTERM"}

@@ -74,7 +74,7 @@ class Configuration(Frozen):
 class Header(Frozen):
     """The first line. Later records name a configuration by its position in `configurations`."""
 
-    kind: Literal["run"] = "run"
+    kind: Literal["run", "peers"] = "run"
     format: int = FORMAT
     started: str
     command: str
@@ -170,6 +170,40 @@ class Link(Frozen):
     seconds: float
 
 
+class Ceiling(Frozen):
+    """For peers: the FLOPs that the timed rows need, and the machine's best rate."""
+
+    kind: Literal["ceiling"] = "ceiling"
+    useful_flops: float
+    matmul_flops_per_s: float
+
+
+class EpochCheck(Frozen):
+    """For peers: one window's gradient in fp32, and an epoch's peak of tensors."""
+
+    kind: Literal["epoch_check"] = "epoch_check"
+    configuration: int
+    error: float
+    baseline_error: float
+    tolerance_used: float
+    allocated: int
+
+
+class EpochTiming(Frozen):
+    """For peers. `positions` and `passes` are what reached the model, padding included."""
+
+    kind: Literal["epoch_timing"] = "epoch_timing"
+    configuration: int
+    repeat: int
+    seconds: float
+    threads: int
+    tokens: int
+    positions: int
+    passes: int
+    same_work: bool  # every token once, in the due number of steps
+    resident_growth: int | None
+
+
 class Failure(Frozen):
     kind: Literal["failure"] = "failure"
     configuration: int
@@ -197,6 +231,9 @@ Record = Annotated[
     | Memory
     | SkewPoint
     | Link
+    | Ceiling
+    | EpochCheck
+    | EpochTiming
     | Failure
     | Notice
     | Footer,

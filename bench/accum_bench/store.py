@@ -42,6 +42,13 @@ def append(folder: Path, record: Record) -> None:
         file.write(record.model_dump_json() + "\n")
 
 
+def keep_log(folder: Path, status: str, text: str) -> Path:
+    (logs := folder / "logs").mkdir(exist_ok=True)
+    path = logs / f"{1 + len(list(logs.iterdir()))}-{status}.log"
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
 def load(folder: Path) -> Results:
     path = folder / FILE_NAME
     if not path.is_file():

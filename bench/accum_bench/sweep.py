@@ -53,7 +53,6 @@ class Sweep:
         self._done = 0
         self._failed: set[int] = set()
         self._notices: set[Notice] = set()
-        self._logs = 0
 
     def run(self) -> None:
         for group in self._groups:
@@ -143,10 +142,7 @@ class Sweep:
             store.append(self._out, failure)
             if stage not in JUDGING_STAGES:
                 self._failed.add(index)
-        self._logs += 1
-        path = self._out / "logs" / f"{self._logs}-{status}.log"
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(log, encoding="utf-8")
+        path = store.keep_log(self._out, status, log)
         self._display.say(f"{status}: {label}: {message} (see {path})")
 
     def _label(self, task: Task) -> str:

@@ -27,6 +27,7 @@ def suite(tmp_path):
     return tmp_path / "tiny.toml"
 
 
-def accum_bench(folder, arguments):
-    command = [*COMMAND, *shlex.split(arguments)]
+def accum_bench(folder, arguments, isolated=False):
+    """`isolated` keeps the folder off the import path, as the installed command does."""
+    command = [sys.executable, *["-I"] * isolated, *COMMAND[1:], *shlex.split(arguments)]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=380)

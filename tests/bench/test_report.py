@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 
 from accum_bench import store
 from accum_bench.catalogue import CATALOGUE, takes
+from accum_bench.cli.redraw import redraw
 from accum_bench.data.collating import collate
 from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
@@ -150,7 +151,7 @@ def test_a_newer_format_is_refused(tmp_path):
 @pytest.mark.parametrize("stored", REPORTS, ids=lambda path: path.parent.name)
 def test_a_committed_report_is_what_its_results_give(tmp_path, stored):
     (tmp_path / stored.name).write_bytes(stored.read_bytes())
-    write_report(tmp_path)
+    redraw(tmp_path)
     for name in ("README.md", "summary.csv"):
         assert (tmp_path / name).read_text("utf-8") == (stored.parent / name).read_text("utf-8")
 

@@ -85,7 +85,7 @@ def test_failures_become_rows_and_the_sweep_goes_on(tmp_path, suite, monkeypatch
     options = {
         "strategy": ["naive", "no_sync", "loss_scaled", "tuned"],
         "ranks": [2],
-        "timeout": 20,
+        "timeout": 12,
     }
     assert run_suite(Request(str(suite), options, ["cpu"], tmp_path / "out")) == 4
     table = pd.read_csv(tmp_path / "out/summary.csv")
@@ -97,18 +97,19 @@ def test_failures_become_rows_and_the_sweep_goes_on(tmp_path, suite, monkeypatch
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_no_rank_outlives_the_command(tmp_path, suite, how):
-    arguments = ["run", "tiny.toml", "--out", "out", "--steps", "5000", "--ranks", "1"]
+    arguments = ["run", "tiny.toml", "--out", "out", "--steps=20", "--repeats=50", "--ranks=1"]
+    arguments.append("--strategy=naive")
     process = subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.DEVNULL)
     try:
         results = tmp_path / "out" / store.FILE_NAME
         while not (results.exists() and b'"timing"' in results.read_bytes()):
             assert process.poll() is None
             time.sleep(0.5)
-        children = psutil.Process(process.pid).children(recursive=True)
+        while len(children := psutil.Process(process.pid).children(recursive=True)) < 2:
+            time.sleep(0.1)  # between two launches
     finally:
         process.send_signal(how)
     assert process.wait(30) == (130 if how == signal.SIGTERM else -how)
-    assert len(children) >= 2
     _, remaining = psutil.wait_procs(children, timeout=20)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in remaining)
     assert store.load(tmp_path / "out").of(Timing)
@@ -125,6 +126,8 @@ def test_no_rank_outlives_the_command(tmp_path, suite, how):
         ("run --batch 1 --ranks 2 --device cpu", "without a row"),
         ("run --workload pop", "Did you mean 'ppo'?"),
         ("run --nnodes 2 --node-rank 0", "need --master-addr"),
+        ("peers --batch 30", "4 does not divide 30"),
+        ("peers --entrant lighting", "Did you mean 'lightning'?"),
         ("run --out .", "not an empty folder"),
         ("report .", "no results.jsonl"),
     ],

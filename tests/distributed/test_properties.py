@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.impls.test_properties import DOMAINS, INEXACT
 from tests.support.cases import cases, weighting_gap
 from tests.support.judging import assert_matches, assert_reports_the_windows_loss, run_case
+from tests.support.llamas import judge_tuned, llamas
 
 pytestmark = pytest.mark.timeout(600)
 fewer = settings(max_examples=settings().max_examples // 2)
@@ -28,6 +29,14 @@ def test_matches_inside_its_domain(two_ranks, device, strategy, data):
 def test_tuned_matches_at_any_token_budget(two_ranks, device, case, budget):
     for outcome in two_ranks.run(run_case, case, "fused", device, budget):
         assert_matches(outcome, case)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
+@settings(max_examples=settings().max_examples // 5)
+@given(case=llamas)
+def test_tuned_is_exact_on_any_llama(two_ranks, device, parallel, case):
+    for logic, used, fell_back in two_ranks.run(judge_tuned, case, device, parallel):
+        assert (logic < 1e-12, used <= 1, fell_back) == (True, True, False)
 
 
 @pytest.mark.parametrize("strategy", INEXACT)

@@ -10,8 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 import accum_impls
 from accum_bench.measure.collectives import CollectiveCounter
 from accum_bench.measure.memory import peak_of
+from accum_bench.suite import BuiltinModel
 from accum_bench.worker import spreading
-from accum_impls import Objective, split, token_normalized, with_fp32_sums, with_oom_backoff
+from accum_bench.workloads.transformer import Transformer
+from accum_impls import causal_lm, split, token_normalized, with_fp32_sums, with_oom_backoff
 from tests.support.hungry import SQUARES, Hungry, at_most, mean_square
 from tests.support.judging import error_of
 from tests.support.objectives import streamed
@@ -104,9 +106,9 @@ def test_sync_each_reduces_both_blocks_on_the_four_other_passes(two_ranks, devic
 
 
 def on_rank_peak(device, sync_each, k):
-    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8))).to(device)
-    model, pieces = spreading.spread(model, "fsdp2", 1), [torch.ones(1, 256, device=device)] * k
-    objective = Objective(lambda model, batch: model(batch).sum(), len)
+    model = Transformer(BuiltinModel(vocabulary=8, width=128, mlp_width=128, layers=8, heads=2))
+    model, objective = spreading.spread(model.to(device), "fsdp2", 1), causal_lm()
+    pieces = [dict.fromkeys(("input_ids", "labels"), torch.ones(1, 2).long())] * k
 
     def step():
         token_normalized(model, pieces, objective, sync_each=sync_each)
@@ -121,7 +123,7 @@ def test_sync_each_saves_memory_whatever_k(two_ranks, device):
         max(two_ranks.run(on_rank_peak, device, *how)) for how in ((False, 2), (True, 2), (True, 4))
     )
     assert each == pytest.approx(each_longer, rel=0.15)
-    assert each < last - 2**19  # a quarter of the gradient
+    assert each < last - 2**19  # the gradient has 3.5 MiB
 
 
 def on_rank_short_of_memory(device, layout, when, limit):

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from accum_bench.cli.options import JsonFile, Names, option
+from accum_bench.cli.peers_options import peers
 from accum_bench.cli.run_options import run
 from accum_bench.errors import ExitStatus, InputError
 
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command(
     epilog="Example: accum-bench run --strategy naive --strategy tuned --micro-batch 4 --ranks 1"
 )(run)
+app.command(epilog="Example: accum-bench peers --data rows.jsonl --repeats 2")(peers)
 
 
 @app.command(epilog="Example: accum-bench verify --strategy train.py:accumulate --ranks 2")
@@ -156,9 +158,9 @@ def report(
 ) -> None:
     """Draw a report again from its stored results."""
     from accum_bench.cli.display import print_report
-    from accum_bench.report import write_report
+    from accum_bench.cli.redraw import redraw
 
-    print_report(write_report(folder), folder)
+    print_report(redraw(folder), folder)
 
 
 def main() -> None:

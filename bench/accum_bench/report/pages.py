@@ -25,16 +25,22 @@ def write_pages(
     columns, lines = build_table(summary, winners)
     content = {
         "answers": answers,
-        "notices": list(_notices(results, summary)),
+        "notices": _about_the_cpu(results, summary) + notices_of(results),
         "columns": columns,
         "lines": lines,
         "legend": _legend(results),
         "plots": plots,
-        "strategies": {name: entry_of(name) for name in summary.strategy.unique()},
-        "facts": _facts(results),
+        "strategies": {
+            name: f"{entry_of(name).does}. Exact when {entry_of(name).exact_when}"
+            for name in summary.strategy.unique()
+        },
+        "facts": facts_of(results),
         "command": header.command,
     }
+    render(folder, content)
 
+
+def render(folder: Path, content: dict[str, Any]) -> None:
     def embedded(path: str) -> str:  # so that the page can be sent on as one file
         return "data:image/png;base64," + base64.b64encode((folder / path).read_bytes()).decode()
 
@@ -69,18 +75,21 @@ def _block(code: str, language: str) -> _Verbatim:
     return _Verbatim(f"{fence}{language}\n{code}\n{fence}")
 
 
-def _notices(results: Results, summary: pd.DataFrame) -> list[str]:
+def _about_the_cpu(results: Results, summary: pd.DataFrame) -> list[str]:
+    return [
+        "Times and memory marked CPU were measured on a CPU, with gloo between ranks"
+        + " that share its cores" * (results.header.nodes == 1)
+        + ". They do not predict a GPU's."
+    ] * bool((summary.device == "cpu").any())
+
+
+def notices_of(results: Results) -> list[str]:
     notices = []
-    if (summary.device == "cpu").any():
-        notices.append(
-            "Times and memory marked CPU were measured on a CPU, with gloo between ranks"
-            + " that share its cores" * (results.header.nodes == 1)
-            + ". They do not predict a GPU's."
-        )
     if not results.of(Footer):
         notices.append("This run was stopped before its end.")
     for workload in results.header.workloads:
-        needed = results.header.steps * summary[summary.workload == workload.name].batch.max()
+        own = (each for each in results.header.configurations if each.workload == workload.name)
+        needed = results.header.steps * max((each.batch for each in own), default=0)
         if workload.rows_used < needed:
             notices.append(
                 f"{workload.data} gave {wording.plural(workload.rows_used, 'usable row')} and the "
@@ -105,7 +114,7 @@ def _legend(results: Results) -> str:
     )
 
 
-def _facts(results: Results) -> list[tuple[str, str]]:
+def facts_of(results: Results) -> list[tuple[str, str]]:
     header = results.header
     versions = ", ".join(f"{name} {each}" for name, each in header.environment.versions.items())
     took = "".join(f", took {footer.seconds:,.0f} s" for footer in results.of(Footer))

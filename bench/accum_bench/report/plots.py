@@ -42,7 +42,7 @@ _LOOKS = {
     "full_batch": ("#000000", "*", 11),
 }
 _OWN_LOOKS = [("#332288", "P", 8), ("#882255", "X", 8), ("#999933", "<", 8), ("#44AA99", ">", 8)]
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a file's name stays a $
     "font.size": 10,
     "axes.titlesize": 10,
@@ -68,7 +68,7 @@ def draw_plots(folder: Path, results: Results, summary: pd.DataFrame) -> list[Pl
     looks = _LOOKS | dict(zip(own, cycle(_OWN_LOOKS), strict=False))
     summary = summary.assign(look=summary.strategy.map(looks.get))
     plots: list[Plot] = []
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         for name, title, caption, figure in _figures(results, summary):
             earlier = sum(plot.title == title for plot in plots)
             path = f"plots/{name}{f'-{earlier + 1}' if earlier else ''}.png"

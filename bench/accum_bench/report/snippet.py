@@ -19,7 +19,8 @@ def training_loop(row: Any, workload: Workload) -> str:
     if row.strategy == TUNED:
         strategy, objective = "fused", "causal_lm(chunked_head=True)"
         names.append("split_by_tokens")
-        window = f"split_by_tokens(collate(rows), {size * workload.max_length})"
+        own = f", rank=rank, ranks={row.ranks}" * (row.ranks > 1)
+        window = f"split_by_tokens(collate(rows), {size * workload.max_length}{own})"
     elif row.strategy == FULL_BATCH:
         window = "[collate(rows)]" if is_text else "[batch]"
     elif is_text:
@@ -41,6 +42,7 @@ def training_loop(row: Any, workload: Workload) -> str:
     body = [f"window = {window}", *accumulate, *step, "optimizer.zero_grad()"]
     share = f"{math.ceil(row.batch / row.ranks)} examples"
     if row.ranks > 1:
+        share = f"the same {row.batch} examples" if row.strategy == TUNED else share
         share += f" on each of {row.ranks} ranks, with the model in {row.parallel.upper()}"
     return "\n".join(
         [

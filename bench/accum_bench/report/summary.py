@@ -56,8 +56,8 @@ def summarize(results: Results) -> pd.DataFrame:
     return frame.astype(dict.fromkeys(_COUNTS, "Int64") | {"in_domain": "boolean"})
 
 
-def write_csv(summary: pd.DataFrame, path: Path) -> None:
-    table = summary[CSV_COLUMNS].copy()
+def write_csv(summary: pd.DataFrame, path: Path, columns: list[str] = CSV_COLUMNS) -> None:
+    table = summary[columns].copy()
     for column in ("workload", "strategy", "note"):  # a spreadsheet would run these as formulas
         table[column] = table[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
     table.to_csv(path, index=False, float_format="%.6g")

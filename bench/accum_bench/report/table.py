@@ -44,12 +44,6 @@ class Line:
 
 
 def build_table(summary: pd.DataFrame, winners: set[int]) -> tuple[list[Column], list[Line]]:
-    def verdict(row: Any) -> str:
-        return "★ fastest" if row.Index in winners else _VERDICTS[row.verdict]
-
-    def interval(field: str) -> Callable[[Any], str]:
-        return lambda row: with_interval(*(getattr(row, field + e) for e in ("", "_low", "_high")))
-
     on = "/".join(DEVICE_NAMES[device] for device in summary.device.unique())
     candidates = [
         Column("workload", "workload", numeric=False),
@@ -62,7 +56,7 @@ def build_table(summary: pd.DataFrame, winners: set[int]) -> tuple[list[Column],
         Column("sync", "sync", numeric=False),
         Column("micro-batch", "micro_batch"),
         Column("k", "k"),
-        Column("verdict", "verdict", verdict, numeric=False),
+        verdict_column(winners),
         Column("gradient error", "grad_error", lambda row: relative_error(row.grad_error)),
         Column(
             f"{on} {' or '.join(summary.unit.unique())}/s", "tokens_per_s", interval("tokens_per_s")
@@ -77,11 +71,25 @@ def build_table(summary: pd.DataFrame, winners: set[int]) -> tuple[list[Column],
         Column("note", "note", numeric=False),
     ]
     columns = [column for column in candidates if _tells_something(summary, column.field)]
-    lines = [
+    return columns, lines_of(summary, columns, winners)
+
+
+def lines_of(rows: pd.DataFrame, columns: list[Column], winners: set[int]) -> list[Line]:
+    return [
         Line([column.cell(row) for column in columns], row.verdict, row.Index in winners)
-        for row in summary.itertuples()
+        for row in rows.itertuples()
     ]
-    return columns, lines
+
+
+def verdict_column(winners: set[int]) -> Column:
+    def text(row: Any) -> str:
+        return "★ fastest" if row.Index in winners else _VERDICTS.get(row.verdict, "")
+
+    return Column("verdict", "verdict", text, numeric=False)
+
+
+def interval(field: str) -> Callable[[Any], str]:
+    return lambda row: with_interval(*(getattr(row, field + end) for end in ("", "_low", "_high")))
 
 
 def _communicated(row: Any) -> str:

@@ -65,16 +65,18 @@ class Entrant:
 
     def load(self, rows: list[Any], rank: int = 0) -> list[Any]:
         """What a data loader would hand this rank, on the CPU. It is not timed."""
-        is_whole = self.name in (TUNED, FULL_BATCH)
-        size = math.ceil(len(rows) / self.ranks) if is_whole else self.micro_batch
+        if self.name == TUNED:  # it finds its own share
+            return [(self.work.collate(rows), rank)]
+        size = math.ceil(len(rows) / self.ranks) if self.name == FULL_BATCH else self.micro_batch
         return self.work.micro_batches(rows, size, rank, self.ranks)
 
     def split(self, loaded: list[Any]) -> list[Any]:
         if self.name != TUNED:
             return loaded
         assert isinstance(self.work, TextWork)
+        batch, rank = loaded[0]
         budget = self.micro_batch * self.work.recipe.max_length
-        return accum_impls.split_by_tokens(loaded[0], budget)
+        return accum_impls.split_by_tokens(batch, budget, rank=rank, ranks=self.ranks)
 
     def checking(self, precision: Precision) -> AbstractContextManager[Any]:
         needs_widening = precision == "fp64" and is_users_own(self.name)

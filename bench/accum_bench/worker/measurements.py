@@ -46,7 +46,8 @@ def measure_memory(rig: Rig, task: Task) -> list[Record]:
 
     def largest_micro_batch(task: Task) -> int:
         pieces = rig.entrant(task).split(rig.load(task))
-        return max(rig.gather(max(sum(t.nbytes for t in tensors_in(each)) for each in pieces)))
+        sizes = (sum(t.nbytes for t in tensors_in(each)) for each in pieces)
+        return max(rig.gather(max(sizes, default=0)))
 
     windows = (task.model_copy(update={"window": window}) for window in range(rig.job.steps))
     task = max(windows, key=largest_micro_batch)

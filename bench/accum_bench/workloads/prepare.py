@@ -99,6 +99,7 @@ def _prepare(
         name = huggingface.short_name(source)
         if name == "config.json":
             name = f"{model.config.model_type} config"
+        name = name.removesuffix(".json")
         description = f"{name} ({type(model).__name__})"
         vocabulary = model.get_input_embeddings().weight.shape[0]
         tokenizer_source = tokenizer_source or huggingface.tokenizer_beside(source)

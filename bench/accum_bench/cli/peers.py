@@ -1,0 +1,128 @@
+"""accum-bench peers."""
+
+import importlib.util
+import shlex
+import sys
+import tempfile
+import time
+from datetime import datetime, timezone
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any
+
+from accum_bench import machine, store
+from accum_bench.errors import ExitStatus, InputError, unknown
+from accum_bench.peers.entrants import ENTRANTS, LEVERS, TUNED
+from accum_bench.schema import Configuration, Device, Footer, Header
+from accum_bench.suite import Suite, load_suite
+
+_MODELS = ("small", "135m")
+
+
+def race_peers(
+    overrides: dict[str, Any], entrants: list[str], device_name: str, out: Path
+) -> ExitStatus:
+    started, entrants = time.monotonic(), list(dict.fromkeys(entrants or ENTRANTS))
+    suite = _suite(overrides)
+    frameworks = _installed(entrants)
+    store.require_unused(out)
+
+    from accum_bench.cli.display import ProgressDisplay, print_report
+    from accum_bench.peers.page import write_report
+    from accum_bench.peers.race import Race
+    from accum_bench.report.wording import describe_data, describe_model
+    from accum_bench.workloads.prepare import prepare_workloads
+    from accum_bench.workloads.recipe import TextRecipe
+
+    (device,), gpus = machine.choose_devices([device_name])
+    display = ProgressDisplay()
+    with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
+        (prepared,) = prepare_workloads(suite, Path(folder), display.say)
+        workload, recipe = prepared.workload, prepared.recipe
+        assert isinstance(recipe, TextRecipe)
+        environment = machine.describe(gpus[:1])
+        header = Header(
+            kind="peers",
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            command=shlex.join(["accum-bench", *sys.argv[1:]]),
+            suite="peers",
+            steps=suite.steps,
+            repeats=suite.repeats,
+            environment=environment.model_copy(
+                update={"versions": environment.versions | frameworks}
+            ),
+            workloads=[workload],
+            configurations=_configurations(suite, entrants, workload.name, device),
+        )
+        store.create(out, header)
+        display.say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
+        try:
+            with display:
+                Race(header, recipe, out, Path(folder), suite.timeout, display).run()
+        except KeyboardInterrupt:
+            again = shlex.join(["accum-bench", "report", str(out)])
+            display.say(f"Interrupted. What was finished is stored; to draw it, run: {again}")
+            return ExitStatus.INTERRUPTED
+    store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
+    report = write_report(out)
+    print_report(report, out)
+    status, reason = report.outcome
+    if reason:
+        display.say(f"accum-bench: {reason}")
+    return status
+
+
+def _suite(overrides: dict[str, Any]) -> Suite:
+    if (model := overrides.get("model", _MODELS[0])).lower() in _MODELS:
+        model = str(resources.files("accum_bench.peers") / "models" / f"{model.lower()}.json")
+    suite = load_suite("peers", overrides | {"model": model})
+    (batch,), (limit, *others) = suite.sweep.batch, suite.sweep.micro_batch
+    for size in [limit, *others] if "micro_batch" in overrides else [limit]:
+        if batch % size:
+            raise InputError(
+                f"The frameworks need micro-batches of one size, and {size} does not divide "
+                f"{batch}. Change --micro-batch or --batch."
+            )
+    if suite.sweep.precision == ["fp16"]:
+        raise InputError("--precision is fp32 or bf16 here: in fp16 each would skip other steps.")
+    return suite
+
+
+def _installed(entrants: list[str]) -> dict[str, str]:
+    """The versions of the frameworks that these entrants need."""
+    for name in entrants:
+        if name not in ENTRANTS:
+            raise InputError(f"--entrant: {unknown('entrant', name, ENTRANTS)}")
+    peers = [ENTRANTS[name].framework for name in entrants if ENTRANTS[name].is_peer]
+    for package in ("transformers", *peers):
+        if importlib.util.find_spec(package) is None:
+            raise InputError(
+                f'{package} is missing: run pip install ".[frameworks]" in the checkout.'
+            )
+    return {package: metadata.version(package) for package in peers}
+
+
+def _configurations(
+    suite: Suite, entrants: list[str], workload: str, device: Device
+) -> list[Configuration]:
+    (batch,), (precision,), sizes = (
+        suite.sweep.batch,
+        suite.sweep.precision,
+        suite.sweep.micro_batch,
+    )
+    return [
+        Configuration(
+            workload=workload,
+            device=device,
+            precision=precision,
+            batch=batch,
+            ranks=1,
+            parallel="none",
+            strategy=name,
+            micro_batch=size,
+            timed=True,
+        )
+        for name in entrants
+        for size in (sizes[:1] if name in LEVERS and name != TUNED else sizes)
+        if batch % size == 0
+    ]

@@ -1,0 +1,20 @@
+"""Our own loop, with each lever of the tuned path as a switch."""
+
+from accum_bench.frameworks.epoch import Epoch
+from accum_impls import causal_lm, fused, split_by_tokens, token_normalized, windows
+from accum_impls.verify.precision import autocast
+
+
+def train(epoch: Epoch, cut: bool = False, in_place: bool = False, head: bool = False) -> None:
+    strategy, objective = fused if in_place else token_normalized, causal_lm(chunked_head=head)
+    budget = epoch.micro_batch * epoch.max_length
+    epoch.begin()
+    for window in (
+        (split_by_tokens(batch, budget) for batch in epoch.loader(epoch.batch))
+        if cut
+        else windows(epoch.loader(epoch.micro_batch), epoch.k)
+    ):
+        with autocast(epoch.precision, epoch.device):
+            strategy(epoch.model, window, objective)
+        epoch.optimizer.step()
+        epoch.optimizer.zero_grad()

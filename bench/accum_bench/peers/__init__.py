@@ -1,0 +1,1 @@
+"""accum-bench peers: the frameworks beside our strategies, in one process each."""
