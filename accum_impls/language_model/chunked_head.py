@@ -12,6 +12,10 @@ from accum_impls.spares import Spares, current_spares
 # Enough positions to keep a matrix product efficient, which takes more on a GPU.
 _CHUNK_ON_CPU = 256
 _CHUNK_ON_GPU = 1024
+# A CPU makes the logits about a quarter faster in tiles whose weights stay in its cache.
+_TILE_ON_CPU = 512
+# Products are slower when the logits' rows are not aligned, as with GPT-2's 50,257 words.
+_ALIGNMENT = 64
 
 
 def chunked_cross_entropy(
@@ -99,19 +103,20 @@ def _run_chunks(
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
     most = _CHUNK_ON_CPU if hidden.device.type == "cpu" else _CHUNK_ON_GPU
-    buffer = spares.take((most, len(weight)), dtype, hidden.device)
+    words = len(weight)
+    buffer = spares.take((most, words + -words % _ALIGNMENT), dtype, hidden.device)
     loss = hidden.new_zeros((), dtype=wide)
     chunks = -(-len(hidden) // most)  # of even size, since a short last one would be slow
     for number in range(chunks):
         rows = slice(len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks)
         chunk = hidden[rows]
-        logits = buffer[: len(chunk)]
-        if bias is None:
-            torch.mm(chunk, weight.T, out=logits)
-        else:
-            torch.addmm(bias, chunk, weight.T, out=logits)
-        slopes = logits.to(wide)
-        loss += _loss_and_slopes_(slopes, targets[rows, None])
+        aligned = buffer[: len(chunk)]
+        logits = aligned[:, :words]
+        _project(chunk, weight, bias, logits)
+        aligned[:, words:] = -torch.inf
+        aligned = aligned.to(wide)
+        loss += _loss_and_slopes_(aligned, targets[rows, None], words)
+        slopes = aligned[:, :words]
         if not any(needs):
             continue
         if scale is not None:
@@ -129,9 +134,19 @@ def _run_chunks(
     return loss, gradients
 
 
-def _loss_and_slopes_(logits: Tensor, targets: Tensor) -> Tensor:
+def _project(chunk: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor) -> None:
+    tile = _TILE_ON_CPU if chunk.is_cpu and chunk.element_size() > 2 else len(weight)
+    for start in range(0, len(weight), tile):
+        words = slice(start, start + tile)
+        if bias is None:
+            torch.mm(chunk, weight[words].T, out=logits[:, words])
+        else:
+            torch.addmm(bias[words], chunk, weight[words].T, out=logits[:, words])
+
+
+def _loss_and_slopes_(logits: Tensor, targets: Tensor, words: int) -> Tensor:
     """Return the summed loss, and overwrite the logits with its gradient: softmax − one-hot."""
     torch._log_softmax(logits, 1, False, out=logits)  # the public one takes no `out`
-    chosen = logits.gather(1, targets)
+    chosen = logits[:, :words].gather(1, targets)  # so that a target past the words is an error
     logits.exp_().scatter_add_(1, targets, torch.full_like(chosen, -1))
     return -chosen.sum()

@@ -153,6 +153,7 @@ def test_examining_a_model_leaves_no_trace():
 def test_many_chunks_add_up(monkeypatch, strategy, device):
     monkeypatch.setattr(chunked_head, "_CHUNK_ON_CPU", 3)
     monkeypatch.setattr(chunked_head, "_CHUNK_ON_GPU", 3)
+    monkeypatch.setattr(chunked_head, "_TILE_ON_CPU", 5)
     model, batch = ToyLM(Architecture(tied=True)).to(device), make_batch(RAGGED, device=device)
     assert error_of(lambda m: strategy(m, split(batch, 4), causal_lm(True)), model, batch) < 1e-12
 
