@@ -53,7 +53,7 @@ def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 @dataclass
 class HeadCall:
-    """What went into the head, and the few logits that came out instead of all."""
+    """What went into the head, and the empty logits that came out."""
 
     hidden: Tensor
     stand_in: Tensor | None = None
@@ -80,12 +80,12 @@ class HeadCall:
 
 @contextmanager
 def bypassing(head: nn.Module) -> Iterator[list[HeadCall]]:
-    """Note each input of the head, and let it compute the logits of one position only."""
+    """Note each input of the head, and give it no row: even one would read all its weights."""
     calls: list[HeadCall] = []
 
     def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         calls.append(HeadCall(args[0]))
-        return (args[0][:1, :1],)
+        return (args[0][:0],)
 
     def after(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         calls[-1].stand_in, calls[-1].version = output, output._version

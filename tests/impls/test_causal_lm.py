@@ -160,9 +160,9 @@ def test_many_chunks_add_up(monkeypatch, strategy, device):
 
 def test_the_head_never_sees_all_positions():
     model, batch, shapes = ToyLM(), make_batch(RAGGED), set()
-    model.lm_head.register_forward_hook(lambda module, args, output: shapes.add(output.shape[:2]))
+    model.lm_head.register_forward_hook(lambda module, args, output: shapes.add(len(output)))
     fused(model, [batch], causal_lm(chunked_head=True))
-    assert shapes == {(1, 1)}
+    assert shapes == {0}
 
 
 @pytest.mark.parametrize("chunked", [False, True])
