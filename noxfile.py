@@ -1,10 +1,17 @@
 """Each session makes its own environment. Arguments after `--` go to the session's command."""
 
+from pathlib import Path
+
 import nox
 
 nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "virtualenv"
 nox.options.reuse_venv = "yes"
+
+
+_OLD_TRAINER = ["torch==2.13.0", "transformers==4.45.2", "accelerate==0.34.2"]
+# Most of the time goes into starting Python, which two workers do side by side.
+_PYTEST = ["pytest", "--numprocesses=2", "--dist=loadfile"]
 
 
 def _install(session: nox.Session, *extras: str) -> None:
@@ -32,12 +39,38 @@ def peers(session: nox.Session) -> None:
 
 
 @nox.session
+def survey(session: nox.Session) -> None:
+    """Check the pinned frameworks, and a Trainer from before October 2024's fix, on tiny models."""
+    session.env["DS_BUILD_OPS"] = "0"
+    _install(session, "frameworks", "deepspeed")
+    narrowed = {"--all-models", "--framework"} & {each.split("=")[0] for each in session.posargs}
+    old = [] if narrowed else ["--environment", f"transformers={_old_trainer(session)}"]
+    session.run("accum-bench", "survey", *old, *session.posargs)
+
+
+def _old_trainer(session: nox.Session) -> str:
+    python = ".nox/old-trainer/bin/python"
+    session.run_install("python", "-m", "venv", ".nox/old-trainer")
+    session.run_install(python, "-m", "pip", "install", "--quiet", *_OLD_TRAINER, external=True)
+    return python
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run pytest. The tests marked `gpu` are skipped where there is none."""
-    _install(session, "dev", "frameworks")
-    # Most of the time goes into starting Python, which two workers do side by side.
-    options = ["--numprocesses=2", "--dist=loadfile"]
-    session.run("pytest", *options, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    session.env["DS_BUILD_OPS"] = "0"
+    _install(session, "dev", "frameworks", "deepspeed")
+    session.run(*_PYTEST, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+@nox.parametrize("torch", ["2.9.1", "2.14.1"])
+def compat(session: nox.Session, torch: str) -> None:
+    """Run the tests on other releases of torch, with transformers but no other framework."""
+    pins = Path("constraints.txt").read_text(encoding="utf-8").split()
+    hf = [each for each in pins if each.startswith(("transformers=", "accelerate=", "peft="))]
+    session.install(f"torch=={torch}", *hf, "--editable", ".[dev,hf]")
+    session.run(*_PYTEST, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session
@@ -81,6 +114,13 @@ def overheads(session: nox.Session) -> None:
     """Measure the library's own time and memory, the ranks' balance, and planning a split."""
     _install(session, "hf")
     session.run("python", "bench/overheads.py", *session.posargs)
+
+
+@nox.session
+def false_alarms(session: nox.Session) -> None:
+    """Measure how often compare flags identical code, and how often it finds a slowdown."""
+    _install(session)
+    session.run("python", "bench/false_alarms.py", *session.posargs)
 
 
 @nox.session

@@ -159,14 +159,18 @@ def _cause(folder: Path, log: str, kernel_killed: bool) -> Breakdown:
         return Breakdown("oom", "the kernel killed a rank for lack of memory", log)
     texts = filter(None, (path.read_bytes() for path in folder.glob(ERROR_FILES)))
     errors = sorted(map(RankError.model_validate_json, texts), key=lambda error: error.time)
-    messages = [error.message for error in errors]
+    return cause_in(log, [error.message for error in errors])
+
+
+def cause_in(log: str, messages: Sequence[str] = ()) -> Breakdown:
+    """`messages` are the ranks' own, in the order of time."""
     if found := OUT_OF_MEMORY.search("\n".join(messages) or log):
         return Breakdown("oom", found[0].strip()[:400], log)
     # torchrun ends the surviving ranks with SIGTERM, and one that loses its peer may abort.
     consequences = {"SIGTERM", "SIGABRT"} if messages else {"SIGTERM"}
     if signals := set(re.findall(r"\bSIG[A-Z]{3,4}\b", log)) - consequences:
         return Breakdown("crash", f"a rank was ended by {min(signals)}", log)
-    messages += re.findall(r"^(?:\[rank\d+\]: )?(\w+Error\b.{,400})", log, re.MULTILINE)
+    messages = [*messages, *re.findall(r"^(?:\[rank\d+\]: )?(\w+Error\b.{,400})", log, re.M)]
     return Breakdown("crash", messages[0] if messages else "a rank exited without a message", log)
 
 

@@ -140,6 +140,7 @@ class Timing(Frozen):
     tokens: int
     threads: int
     seconds_by_rank: list[float]
+    yardstick_seconds: float | None = None  # of fixed work, right after the step
 
 
 class Memory(Frozen):
@@ -218,6 +219,12 @@ class Notice(Frozen):
     message: str
 
 
+class Resumed(Frozen):
+    """Failures before this line were tried again, and a measurement after it replaces its like."""
+
+    kind: Literal["resumed"] = "resumed"
+
+
 class Footer(Frozen):
     kind: Literal["end"] = "end"
     seconds: float
@@ -236,6 +243,7 @@ Record = Annotated[
     | EpochTiming
     | Failure
     | Notice
+    | Resumed
     | Footer,
     Field(discriminator="kind"),
 ]

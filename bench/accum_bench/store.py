@@ -1,19 +1,22 @@
 """Writes and reads results.jsonl."""
 
+import fcntl
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, BinaryIO, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from accum_bench.errors import InputError
-from accum_bench.schema import FORMAT, Header, Record
+from accum_bench.schema import FORMAT, Failure, Footer, Header, Record, Resumed
 
 FILE_NAME = "results.jsonl"
 
 _RECORD: TypeAdapter[Record] = TypeAdapter(Record)
+_held: dict[Path, BinaryIO] = {}  # a lock ends with the process, however that ends
 Kind = TypeVar("Kind")
+First = TypeVar("First", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,48 @@ class Results:
 
 def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder. Choose another --out.")
+        advice = ", or finish its run with --resume" * (folder / FILE_NAME).is_file()
+        raise InputError(
+            f"{folder} exists and is not an empty folder. Choose another --out{advice}."
+        )
 
 
-def create(folder: Path, header: Header) -> None:
+def create(folder: Path, header: BaseModel) -> None:
     require_unused(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / FILE_NAME).open("x", encoding="utf-8") as file:
-        file.write(header.model_dump_json() + "\n")
+    try:
+        (folder / FILE_NAME).touch(exist_ok=False)
+    except FileExistsError as error:
+        raise InputError(f"Another run has just taken {folder}. Choose another --out.") from error
+    _hold(folder)
+    try:
+        append(folder, header)
+    except OSError:
+        (folder / FILE_NAME).unlink()  # half a header could be neither opened nor resumed
+        raise
 
 
-def append(folder: Path, record: Record) -> None:
-    with (folder / FILE_NAME).open("a", encoding="utf-8") as file:
-        file.write(record.model_dump_json() + "\n")
+def reopen(folder: Path) -> None:
+    """For more records. A last line that was cut off goes, and one that is whole is ended."""
+    _hold(folder)
+    with (folder / FILE_NAME).open("r+b") as file:
+        whole, _, last = file.read().rpartition(b"\n")
+        try:
+            json.loads(last)
+        except ValueError:
+            file.truncate(len(whole) + 1)
+        else:
+            file.write(b"\n")
+    append(folder, Resumed())
+
+
+def append(folder: Path, record: BaseModel) -> None:
+    path = folder / FILE_NAME
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(record.model_dump_json() + "\n")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def keep_log(folder: Path, status: str, text: str) -> Path:
@@ -49,32 +81,82 @@ def keep_log(folder: Path, status: str, text: str) -> Path:
     return path
 
 
-def load(folder: Path) -> Results:
+def first_line(folder: Path) -> dict[str, Any]:
+    """The header of any kind of results, once its format is known to be readable."""
     path = folder / FILE_NAME
     if not path.is_file():
         raise InputError(f"There is no {FILE_NAME} in {folder}.")
-    first, *lines = path.read_bytes().split(b"\n")
-    header = _read_header(path, first)
-    records = []
-    for number, line in enumerate(lines, start=2):
-        if not line.strip():
-            continue
-        try:
-            records.append(_RECORD.validate_json(line))
-        except ValidationError as error:
-            # A last line without its newline was cut off when the run was killed.
-            if number <= len(lines):
-                raise InputError(f"{path}, line {number}: {error.errors()[0]['msg']}") from error
-    return Results(header, records)
-
-
-def _read_header(path: Path, line: bytes) -> Header:
+    with path.open("rb") as file:
+        line = file.readline()
     try:
-        if (version := json.loads(line)["format"]) > FORMAT:
+        header = {"kind": "run"} | json.loads(line)
+        if (version := header["format"]) > FORMAT:
             raise InputError(
                 f"{path} has format {version}, and this accum-bench reads up to {FORMAT}. "
                 "Upgrade accum-bench to open it."
             )
-        return Header.model_validate_json(line)
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} does not start with the header of an accum-bench run.") from error
+        raise _no_header(path) from error
+    return header
+
+
+def load(folder: Path) -> Results:
+    header, records = read(folder, Header, _RECORD)
+    return Results(header, current(records))
+
+
+def read(folder: Path, first: type[First], rest: TypeAdapter[Kind]) -> tuple[First, list[Kind]]:
+    path = folder / FILE_NAME
+    try:
+        header = first.model_validate(first_line(folder))
+    except ValidationError as error:
+        raise _no_header(path) from error
+    records, lines = [], path.read_bytes().split(b"\n")[1:]
+    for number, line in enumerate(lines, start=2):
+        if not line.strip():
+            continue
+        try:
+            records.append(rest.validate_json(line))
+        except ValidationError as error:
+            # A last line without its newline was cut off when the run was killed.
+            if number <= len(lines):
+                raise InputError(f"{path}, line {number}: {error.errors()[0]['msg']}") from error
+    return header, records
+
+
+def current(records: list[Any]) -> list[Any]:
+    """Without what a resumed run replaced: failures, the end, and what it measured again."""
+    kept: list[Any] = []
+    earlier: dict[str, Any] = {}
+    replaced = set()
+    for record in records:
+        if isinstance(record, Resumed):
+            kept = [each for each in kept if not isinstance(each, Failure | Footer)]
+            earlier = {_subject(each): each for each in kept if not isinstance(each, Resumed)}
+        elif earlier and (older := earlier.get(_subject(record))):
+            replaced.add(id(older))
+        kept.append(record)
+    return [each for each in kept if id(each) not in replaced]
+
+
+def _subject(record: BaseModel) -> str:
+    names = "kind configuration repeat window workload device batch strategy targets message task"
+    return record.model_dump_json(include=set(names.split()))
+
+
+def _hold(folder: Path) -> None:
+    if (path := (folder / FILE_NAME).resolve()) in _held:
+        return
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        file.close()
+        raise InputError(f"Another run is still writing to {folder}.") from error
+    except OSError:
+        pass  # some network file systems have no locks
+    _held[path] = file
+
+
+def _no_header(path: Path) -> InputError:
+    return InputError(f"{path} does not start with the header of an accum-bench run.")

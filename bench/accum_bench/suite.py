@@ -1,6 +1,7 @@
 """A suite file, the options that override it, and the configurations that follow."""
 
 import math
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from importlib import resources
@@ -21,6 +22,7 @@ from pydantic import (
 )
 
 from accum_bench.catalogue import CATALOGUE, FULL_BATCH, TASKS, entry_of, is_users_own
+from accum_bench.data.shapes import Columns
 from accum_bench.errors import InputError, unknown
 from accum_bench.schema import SHARDED, Configuration, Device, Parallel, Precision
 
@@ -99,10 +101,19 @@ class Suite(_Strict):
     model: OneOrMore[str] | None = None
     tokenizer: OneOrMore[str] | None = None
     data: OneOrMore[str] | None = None
+    prompt_column: OneOrMore[str] | None = None
+    completion_column: str | None = None
+    text_column: str | None = None
+    messages_column: str | None = None
     max_length: OneOrMore[Annotated[int, Field(ge=2)]]
     steps: PositiveInt
     repeats: PositiveInt
     timeout: PositiveFloat = 900
+
+    @property
+    def columns(self) -> Columns:
+        prompts = tuple(self.prompt_column or ())
+        return Columns(prompts, self.completion_column, self.text_column, self.messages_column)
 
     @property
     def sweeps(self) -> list[Sweep]:
@@ -198,5 +209,8 @@ def _validated(settings: dict[str, Any], source: str | None) -> Suite:
             place = source + (f"{'.'.join(keys)}: " if keys else "")
         if error["type"] == "value_error":
             raise InputError(place + error["msg"].removeprefix("Value error, ")) from invalid
+        if error["type"] == "literal_error" and isinstance(error["input"], str):
+            choices = re.findall(r"'(\w+)'", error["ctx"]["expected"])
+            raise InputError(place + unknown(keys[-1], error["input"], choices)) from invalid
         given = "" if error["type"] == "missing" else f", not {error['input']!r}"
         raise InputError(f"{place}{error['msg']}{given}.") from invalid

@@ -9,13 +9,13 @@ from accum_bench import store
 from accum_bench.convoy import Convoy
 from accum_bench.job import Job, Progress, Task
 from accum_bench.launch import Breakdown
+from accum_bench.resuming import unfinished
 from accum_bench.schedule import Launch, schedule, with_warm_ups
 from accum_bench.schema import (
     JUDGING_STAGES,
     SHARDED,
     Configuration,
     Failure,
-    Header,
     Notice,
     Stage,
 )
@@ -38,21 +38,23 @@ class Display(Protocol):
 class Sweep:
     def __init__(
         self,
-        header: Header,
+        results: store.Results,
         recipes: dict[str, Recipe],
         out: Path,
         timeout: float,
         display: Display,
         convoy: Convoy,
     ) -> None:
+        header = results.header
         self._header, self._recipes, self._out = header, recipes, out
         self._timeout, self._display, self._convoy = timeout, display, convoy
         effort = header.steps, header.repeats, header.nodes
-        self._groups = schedule(header.configurations, recipes, *effort)
+        groups = schedule(header.configurations, recipes, *effort)
+        self._groups = [unfinished(group, results) for group in groups]
         self._total = sum(len(each.tasks) for group in self._groups for each in group)
         self._done = 0
         self._failed: set[int] = set()
-        self._notices: set[Notice] = set()
+        self._notices: set[Notice] = set(results.of(Notice))
 
     def run(self) -> None:
         for group in self._groups:

@@ -1,66 +1,12 @@
-import hashlib
-import json
 from statistics import mean, pstdev
-
-import pytest
 
 from accum_bench.data.corpus import Example, draw
 from accum_bench.data.docstrings import read_docstrings
-from accum_bench.data.jsonl import read_jsonl
 from accum_bench.data.rows import Row, encode
 from accum_bench.data.tokenizer import WordTokenizer
-from accum_bench.errors import InputError
 from accum_bench.worker.entrants import Entrant
 from accum_bench.worker.text_work import TextWork
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
-
-
-def read(tmp_path, content):
-    path = tmp_path / "rows.jsonl"
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_jsonl(path, 10)
-
-
-@pytest.mark.parametrize(
-    ("row", "example"),
-    [
-        ({"text": "a"}, ("", "a")),
-        ({"prompt": "p", "completion": "c", "id": 3}, ("p\n", "c")),
-        ({"Question ": "q", "ANSWER": 1.50}, ("q\n", "1.5")),
-        ({"instruction": "i", "input": "n", "output": "o"}, ("i\nn\n", "o")),
-        ({"instruction": "i", "input": None, "output": "o"}, ("i\n", "o")),
-        ({"instruction": "i", "output": "o", "text": "i o"}, ("i\n", "o")),
-        ({"text": "half \ud83d"}, ("", "half ?")),
-    ],
-)
-def test_shapes(tmp_path, row, example):
-    assert read(tmp_path, json.dumps(row)).sample == [example]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_files_as_people_save_them(tmp_path, encoding):
-    content = '{"text": "é\u2028NA"}\r\n\r\n{"text": "007"}\r\n'.encode(encoding)
-    corpus = read(tmp_path, content)
-    assert sorted(each.completion for each in corpus.sample) == ["007", "é\u2028NA"]
-    assert (corpus.rows_read, corpus.sha256) == (2, hashlib.sha256(content).hexdigest())
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"text": "a"}\n{"text": ', "line 2: not JSON"),
-        ('[{"text": "a"}]', "line 1: not an object"),
-        ('{"title": "a"}', r"line 1: has the fields \['title'\]"),
-        ('{"text": ["a"]}', "'text' holds a list"),
-        (b'{"text": "a"}\n{"text": "\xe9"}', "line 2: not UTF-8"),
-        ("[" * 100_000, "nested too deeply"),
-        ("\n", "holds no rows"),
-    ],
-    ids=range(7),
-)
-def test_broken_files_are_named(tmp_path, content, message):
-    with pytest.raises(InputError, match=message):
-        read(tmp_path, content)
 
 
 def test_a_larger_sample_starts_with_the_smaller():

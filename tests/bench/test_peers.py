@@ -5,9 +5,9 @@ import pytest
 
 from accum_bench import store
 from accum_bench.data.rows import Row
-from accum_bench.frameworks import with_accum_impls
 from accum_bench.measure.flops import useful_flops
 from accum_bench.peers import trials
+from accum_bench.peers.drivers import with_accum_impls
 from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.peers.standings import outcome, standings
 from accum_bench.schema import Configuration, EpochTiming
@@ -55,7 +55,7 @@ def test_an_entrant_that_skips_a_row_is_noticed(tmp_path, monkeypatch):
 
 
 def test_and_then_has_no_speed():
-    results = store.load(next(each.parent for each in REPORTS if "peers" in each.parent.name))
+    results = store.load(next(each.parent for each in REPORTS if each.parent.name == "peers"))
     place = results.records.index(timing := results.of(EpochTiming)[0])
     results.records[place] = timing.model_copy(update={"same_work": False})
     frame = standings(results)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from accum_bench import launch, store
+from accum_bench.cli.folder import Output
 from accum_bench.cli.run import Request, run_suite
 from accum_bench.schema import Timing
 from tests.bench.conftest import COMMAND, accum_bench
@@ -87,17 +88,22 @@ def test_failures_become_rows_and_the_sweep_goes_on(tmp_path, suite, monkeypatch
         "ranks": [2],
         "timeout": 12,
     }
-    assert run_suite(Request(str(suite), options, ["cpu"], tmp_path / "out")) == 4
+    assert run_suite(Request(str(suite), options, ["cpu"], Output(tmp_path / "out"))) == 4
     table = pd.read_csv(tmp_path / "out/summary.csv")
     assert list(table.status) == ["oom", "crash", "timeout", "ok"]
     assert "SIGSEGV" in table.note[1]
     assert list(table.step_ms.notna()) == [False, False, False, True]
     assert len(list(tmp_path.glob("out/logs/*.log"))) == 3
 
+    monkeypatch.undo()
+    assert run_suite(Request(str(suite), options, ["cpu"], Output(tmp_path / "out", True))) == 0
+    table = pd.read_csv(tmp_path / "out/summary.csv")
+    assert (set(table.status), set(table.launches)) == ({"ok"}, {1})
+
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_no_rank_outlives_the_command(tmp_path, suite, how):
-    arguments = ["run", "tiny.toml", "--out", "out", "--steps=20", "--repeats=50", "--ranks=1"]
+def test_no_rank_outlives_the_command_and_resume_finishes_it(tmp_path, suite, how):
+    arguments = ["run", "tiny.toml", "--out", "out", "--steps=20", "--repeats=3", "--ranks=1"]
     arguments.append("--strategy=naive")
     process = subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.DEVNULL)
     try:
@@ -112,7 +118,15 @@ def test_no_rank_outlives_the_command(tmp_path, suite, how):
     assert process.wait(30) == (130 if how == signal.SIGTERM else -how)
     _, remaining = psutil.wait_procs(children, timeout=20)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in remaining)
-    assert store.load(tmp_path / "out").of(Timing)
+    before = store.load(tmp_path / "out").of(Timing)
+    assert 0 < len(before) < 60
+    if how == signal.SIGKILL:
+        results.write_bytes(results.read_bytes() + b'{"kind":"tim')
+        done = accum_bench(tmp_path, "run --resume --out out")
+        assert done.returncode == 0, done.stderr
+        assert "verifying" not in done.stderr
+        assert len(store.load(tmp_path / "out").of(Timing)) == 60
+        assert list(pd.read_csv(tmp_path / "out/summary.csv").launches) == [3]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +134,7 @@ def test_no_rank_outlives_the_command(tmp_path, suite, how):
     [
         ("run --strategy nosync", "Did you mean 'no_sync'?"),
         ("run --micro-batch 0", "--micro-batch: Input should be greater than 0"),
-        ("run --precision fp8", "--precision: Input should be 'fp32', 'bf16' or 'fp16'"),
+        ("run --precision bf61", "--precision: Unknown precision 'bf61'. Did you mean 'bf16'?"),
         ("run defualt", "Did you mean 'default'?"),
         ("run --data none.jsonl --device cpu", "there is no file none.jsonl"),
         ("run --batch 1 --ranks 2 --device cpu", "without a row"),
@@ -129,6 +143,9 @@ def test_no_rank_outlives_the_command(tmp_path, suite, how):
         ("peers --batch 30", "4 does not divide 30"),
         ("peers --entrant lighting", "Did you mean 'lightning'?"),
         ("run --out .", "not an empty folder"),
+        ("survey --framework lighting", "Did you mean 'lightning'?"),
+        ("run --resume", "needs the folder"),
+        ("compare . .", "no results.jsonl"),
         ("report .", "no results.jsonl"),
     ],
 )

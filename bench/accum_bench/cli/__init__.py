@@ -8,9 +8,20 @@ from typing import Annotated
 
 import typer
 
-from accum_bench.cli.options import JsonFile, Names, option
+from accum_bench.cli.data_options import data
+from accum_bench.cli.options import (
+    CompletionColumn,
+    JsonFile,
+    MessagesColumn,
+    Names,
+    PromptColumns,
+    TextColumn,
+    columns,
+    option,
+)
 from accum_bench.cli.peers_options import peers
 from accum_bench.cli.run_options import run
+from accum_bench.cli.survey_options import survey
 from accum_bench.errors import ExitStatus, InputError
 
 app = typer.Typer(
@@ -27,6 +38,8 @@ app.command(
     epilog="Example: accum-bench run --strategy naive --strategy tuned --micro-batch 4 --ranks 1"
 )(run)
 app.command(epilog="Example: accum-bench peers --data rows.jsonl --repeats 2")(peers)
+app.command(epilog="Example: accum-bench survey --framework transformers --model bert")(survey)
+app.command(epilog="Example: accum-bench data rows.csv --completion-column reply")(data)
 
 
 @app.command(epilog="Example: accum-bench verify --strategy train.py:accumulate --ranks 2")
@@ -124,6 +137,10 @@ def plan(
     model: Annotated[str | None, option("SOURCE", "As for run.")] = None,
     tokenizer: Annotated[str | None, option("SOURCE", "As for run.")] = None,
     data: Annotated[str | None, option("FILE", "As for run.")] = None,
+    prompt_column: PromptColumns = None,
+    completion_column: CompletionColumn = None,
+    text_column: TextColumn = None,
+    messages_column: MessagesColumn = None,
     max_length: Annotated[int | None, option("TOKENS", "Longer rows are cut.")] = None,
     precision: Annotated[str | None, option("NAME", "fp32, bf16 or fp16.")] = None,
     device: Annotated[str, option("NAME", "auto, cpu or cuda.")] = "auto",
@@ -142,6 +159,7 @@ def plan(
         "model": model,
         "tokenizer": tokenizer,
         "data": data,
+        **columns(prompt_column, completion_column, text_column, messages_column),
         "max_length": max_length,
         "precision": precision,
         "steps": steps,
@@ -163,11 +181,29 @@ def report(
     print_report(redraw(folder), folder)
 
 
+@app.command(epilog="Example: accum-bench compare results/main results/branch")
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="A folder of run, peers or survey.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="Another of the same command.")],
+    threshold: Annotated[
+        float, option("PERCENT", "A smaller slowdown or growth of memory passes. Left out: 10.")
+    ] = 10,
+) -> None:
+    """Exit with 1 if a verdict got worse, or a step got measurably slower or larger."""
+    from accum_bench.cli.compare import compare_folders
+
+    raise typer.Exit(compare_folders(old, new, threshold))
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale has no × or ÷
     try:
+        if "--resume" in sys.argv and sys.argv[1] in ("run", "peers", "survey"):
+            from accum_bench.cli.folder import with_stored_options
+
+            sys.argv[1:] = with_stored_options(sys.argv[1:])
         app(prog_name="accum-bench")
     except (InputError, OSError) as error:
         print(f"accum-bench: {error}", file=sys.stderr)

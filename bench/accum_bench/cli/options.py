@@ -12,6 +12,25 @@ def option(metavar: str, text: str) -> typer.models.OptionInfo:
 
 Names = list[str] | None
 Numbers = list[int] | None
+Resume = Annotated[bool, typer.Option("--resume", help="Finish the run in --out.")]
+PromptColumns = Annotated[
+    Names, option("NAME", "A column of --data that is not supervised; can be repeated.")
+]
+CompletionColumn = Annotated[str | None, option("NAME", "The supervised column after it.")]
+TextColumn = Annotated[str | None, option("NAME", "A column that is supervised whole.")]
+MessagesColumn = Annotated[str | None, option("NAME", "A column that holds a chat.")]
 JsonFile = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Also write the answer here.")
 ]
+
+
+def columns(
+    prompt: Names, completion: str | None, text: str | None, messages: str | None
+) -> dict[str, object]:
+    """As the suite names them."""
+    return {
+        "prompt_column": prompt,
+        "completion_column": completion,
+        "text_column": text,
+        "messages_column": messages,
+    }

@@ -1,16 +1,14 @@
 """accum-bench peers."""
 
 import importlib.util
-import shlex
-import sys
 import tempfile
 import time
-from datetime import datetime, timezone
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
 from accum_bench import machine, store
+from accum_bench.cli.folder import Output, stamp
 from accum_bench.errors import ExitStatus, InputError, unknown
 from accum_bench.peers.entrants import ENTRANTS, LEVERS, TUNED
 from accum_bench.schema import Configuration, Device, Footer, Header
@@ -20,12 +18,13 @@ _MODELS = ("small", "135m")
 
 
 def race_peers(
-    overrides: dict[str, Any], entrants: list[str], device_name: str, out: Path
+    overrides: dict[str, Any], entrants: list[str], device_name: str, output: Output
 ) -> ExitStatus:
     started, entrants = time.monotonic(), list(dict.fromkeys(entrants or ENTRANTS))
     suite = _suite(overrides)
     frameworks = _installed(entrants)
-    store.require_unused(out)
+    output.require_usable()
+    out = output.folder
 
     from accum_bench.cli.display import ProgressDisplay, print_report
     from accum_bench.peers.page import write_report
@@ -43,8 +42,7 @@ def race_peers(
         environment = machine.describe(gpus[:1])
         header = Header(
             kind="peers",
-            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            command=shlex.join(["accum-bench", *sys.argv[1:]]),
+            **stamp(),
             suite="peers",
             steps=suite.steps,
             repeats=suite.repeats,
@@ -54,15 +52,12 @@ def race_peers(
             workloads=[workload],
             configurations=_configurations(suite, entrants, workload.name, device),
         )
-        store.create(out, header)
+        output.begin(header)
         display.say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
-        try:
-            with display:
-                Race(header, recipe, out, Path(folder), suite.timeout, display).run()
-        except KeyboardInterrupt:
-            again = shlex.join(["accum-bench", "report", str(out)])
-            display.say(f"Interrupted. What was finished is stored; to draw it, run: {again}")
-            return ExitStatus.INTERRUPTED
+        race = Race(store.load(out), recipe, out, Path(folder), suite.timeout, display)
+        with display:
+            if stopped := output.fill(race.run, display.say):
+                return stopped
     store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
     report = write_report(out)
     print_report(report, out)

@@ -1,18 +1,28 @@
 """The options of accum-bench peers."""
 
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from accum_bench.cli.options import Names, Numbers, option
+from accum_bench.cli.options import (
+    CompletionColumn,
+    MessagesColumn,
+    Names,
+    Numbers,
+    PromptColumns,
+    Resume,
+    TextColumn,
+    columns,
+    option,
+)
 
 
 def peers(
     out: Annotated[
-        Path | None, option("DIR", "A new or empty folder. Left out: results/peers-DATE-TIME.")
+        Path | None, option("DIR", "A new or empty folder. Left out: one under results/.")
     ] = None,
+    resume: Resume = False,
     model: Annotated[
         str | None, option("SOURCE", "small, 135m, or as for run. Left out: small.")
     ] = None,
@@ -23,6 +33,10 @@ def peers(
         Numbers, option("ROWS", "The limit for all, then other sizes to try. Left out: 4, 2, 8.")
     ] = None,
     batch: Annotated[int | None, option("ROWS", "Rows in a step. Left out: 32.")] = None,
+    prompt_column: PromptColumns = None,
+    completion_column: CompletionColumn = None,
+    text_column: TextColumn = None,
+    messages_column: MessagesColumn = None,
     max_length: Annotated[int | None, option("TOKENS", "Left out: 256.")] = None,
     precision: Annotated[str | None, option("NAME", "fp32 or bf16. Left out: fp32.")] = None,
     device: Annotated[str, option("NAME", "auto, cpu or cuda.")] = "auto",
@@ -31,12 +45,14 @@ def peers(
     timeout: Annotated[float | None, option("SECONDS", "The limit for one turn.")] = None,
 ) -> None:
     """Time Trainer, TRL, Accelerate and Lightning beside our strategies, each with its verdict."""
+    from accum_bench.cli.folder import Output
     from accum_bench.cli.peers import race_peers
 
     options = {
         "model": model,
         "tokenizer": tokenizer,
         "data": data,
+        **columns(prompt_column, completion_column, text_column, messages_column),
         "micro_batch": micro_batch,
         "batch": batch,
         "max_length": max_length,
@@ -46,5 +62,5 @@ def peers(
         "timeout": timeout,
     }
     overrides = {name: value for name, value in options.items() if value not in (None, [])}
-    out = out or Path("results", datetime.now().strftime("peers-%Y-%m-%d-%H%M%S"))
-    raise typer.Exit(race_peers(overrides, entrant or [], device, out))
+    output = Output.chosen(out, resume, "peers-")
+    raise typer.Exit(race_peers(overrides, entrant or [], device, output))

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from accum_bench import report, store
-from accum_bench.peers import page
+from accum_bench.peers import page as peers
+from accum_bench.survey import page as survey
 
 
 def redraw(folder: Path) -> report.Report:
-    is_of_peers = store.load(folder).header.kind == "peers"
-    return (page if is_of_peers else report).write_report(folder)
+    writer = {"peers": peers, "survey": survey}.get(store.first_line(folder)["kind"], report)
+    return writer.write_report(folder)

@@ -1,17 +1,16 @@
 """accum-bench run."""
 
-import shlex
 import sys
 import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from accum_bench import machine, store
 from accum_bench.catalogue import is_users_own
+from accum_bench.cli.folder import Output, stamp
 from accum_bench.convoy import Convoy
 from accum_bench.errors import ExitStatus, InputError
 from accum_bench.lineup import line_up
@@ -30,7 +29,7 @@ class Request:
     suite: str | None
     overrides: dict[str, Any]
     devices: list[str]
-    out: Path
+    output: Output
     metric_lines: bool = False
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
 
@@ -47,7 +46,7 @@ def run_suite(request: Request) -> ExitStatus:
             tempfile.TemporaryDirectory(prefix="accum-bench-") as folder,
         ):
             if nodes.is_first:
-                store.require_unused(request.out)
+                request.output.require_usable()
             header, recipes = _prepare(request, nodes, Path(folder))
             convoy = Convoy(nodes, header)
             convoy.require_agreement()
@@ -81,8 +80,7 @@ def _prepare(request: Request, nodes: Nodes, folder: Path) -> tuple[Header, dict
     prepared = prepare_workloads(suite, folder, _say)
     workloads = [each.workload for each in prepared]
     header = Header(
-        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        command=shlex.join(["accum-bench", *sys.argv[1:]]),
+        **stamp(),
         suite=Path(suite_name).name,
         steps=suite.steps,
         repeats=suite.repeats,
@@ -106,22 +104,21 @@ def _lead(
     from accum_bench.report import write_report
     from accum_bench.report.wording import describe_data, describe_model, plural
 
-    out, display = request.out, ProgressDisplay()
-    store.create(out, header)
+    out, display = request.output.folder, ProgressDisplay()
+    request.output.begin(header)
     for workload in header.workloads:
         _say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
     devices = " and ".join(dict.fromkeys(each.device for each in header.configurations))
     size = plural(len(header.configurations), "configuration")
     _say(f"Suite {header.suite} on {devices}: {size}, into {out}")
+    sweep = Sweep(store.load(out), recipes, out, timeout, display, convoy)
     try:
         with display:
-            Sweep(header, recipes, out, timeout, display, convoy).run()
-    except (KeyboardInterrupt, NodeLostError) as error:
-        again = shlex.join(["accum-bench", "report", str(out)])
-        _say(
-            f"{str(error) or 'Interrupted.'} What was finished is stored; to draw it, run: {again}"
-        )
-        return ExitStatus.LAUNCH_FAILED if str(error) else ExitStatus.INTERRUPTED
+            if stopped := request.output.fill(sweep.run, display.say):
+                return stopped
+    except NodeLostError as error:
+        _say(f"{error} What was finished is stored. To go on, add --resume on the first node.")
+        return ExitStatus.LAUNCH_FAILED
     store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
     report = write_report(out)
     print_report(report, out)

@@ -1,12 +1,21 @@
 """The options of accum-bench run."""
 
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from accum_bench.cli.options import Names, Numbers, option
+from accum_bench.cli.options import (
+    CompletionColumn,
+    MessagesColumn,
+    Names,
+    Numbers,
+    PromptColumns,
+    Resume,
+    TextColumn,
+    columns,
+    option,
+)
 from accum_bench.errors import InputError
 from accum_bench.rendezvous import Rendezvous
 
@@ -26,8 +35,9 @@ def run(
         ),
     ] = None,
     out: Annotated[
-        Path | None, option("DIR", "A new or empty folder. Left out: results/DATE-TIME.")
+        Path | None, option("DIR", "A new or empty folder. Left out: one under results/.")
     ] = None,
+    resume: Resume = False,
     strategy: Annotated[
         Names,
         option(
@@ -63,8 +73,12 @@ def run(
         option("SOURCE", "A hub name or a folder. Left out: the model's, or a built-in one."),
     ] = None,
     data: Annotated[
-        Names, option("FILE", "JSON Lines. Left out: the standard library's docstrings.")
+        Names, option("FILE", "See accum-bench data. Left out: Python's docstrings.")
     ] = None,
+    prompt_column: PromptColumns = None,
+    completion_column: CompletionColumn = None,
+    text_column: TextColumn = None,
+    messages_column: MessagesColumn = None,
     max_length: Annotated[Numbers, option("TOKENS", "Longer rows are cut.")] = None,
     steps: Annotated[
         int | None, option("N", "Timed steps of each configuration in a launch.")
@@ -99,6 +113,7 @@ def run(
 
     Options override the suite. Repeat one to sweep its values.
     """
+    from accum_bench.cli.folder import Output
     from accum_bench.cli.run import Request, run_suite
 
     if nproc_per_node is not None and ranks:
@@ -115,6 +130,7 @@ def run(
         "model": model,
         "tokenizer": tokenizer,
         "data": data,
+        **columns(prompt_column, completion_column, text_column, messages_column),
         "max_length": max_length,
         "steps": steps,
         "repeats": repeats,
@@ -132,6 +148,6 @@ def run(
         rdzv_conf=rdzv_conf,
         local_addr=local_addr,
     )
-    out = out or Path("results", datetime.now().strftime("%Y-%m-%d-%H%M%S"))
-    request = Request(suite, overrides, device or ["auto"], out, metric_lines, rendezvous)
+    output = Output.chosen(out, resume)
+    request = Request(suite, overrides, device or ["auto"], output, metric_lines, rendezvous)
     raise typer.Exit(run_suite(request))

@@ -1,1 +1,1 @@
-"""From text to rows of tokens."""
+"""From the files that people have to rows of tokens."""

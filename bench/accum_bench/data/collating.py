@@ -14,8 +14,8 @@ def collate(rows: list[Row]) -> Batch:
     input_ids = torch.zeros(len(rows), max(len(row.ids) for row in rows), dtype=torch.long)
     attention_mask = torch.zeros_like(input_ids)
     labels = torch.full_like(input_ids, IGNORE_INDEX)
-    for index, (ids, first_target) in enumerate(rows):
+    for index, (ids, first_target, own_labels) in enumerate(rows):
         input_ids[index, : len(ids)] = torch.tensor(ids)
         attention_mask[index, : len(ids)] = 1
-        labels[index, first_target : len(ids)] = input_ids[index, first_target : len(ids)]
+        labels[index, first_target : len(ids)] = torch.tensor((own_labels or ids)[first_target:])
     return {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}

@@ -4,14 +4,8 @@ import heapq
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-
-class Example(NamedTuple):
-    """Only the completion is supervised. Plain text has an empty prompt."""
-
-    prompt: str
-    completion: str
+from accum_bench.data.examples import Sample
 
 
 @dataclass(frozen=True)
@@ -19,14 +13,14 @@ class Corpus:
     name: str
     sha256: str
     rows_read: int
-    sample: list[Example]
+    sample: list[Sample]
 
 
-def draw(examples: Iterable[Example], size: int) -> tuple[list[Example], int]:
+def draw(examples: Iterable[Sample], size: int) -> tuple[list[Sample], int]:
     """A shuffled sample and the number of examples. A larger sample starts with a smaller one."""
     keys, total = random.Random(0), 0
 
-    def key(_: Example) -> float:
+    def key(_: Sample) -> float:
         nonlocal total
         total += 1
         return keys.random()

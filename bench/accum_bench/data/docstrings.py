@@ -8,7 +8,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from accum_bench.data.corpus import Corpus, Example, draw
+from accum_bench.data.corpus import Corpus, draw
+from accum_bench.data.examples import Example
 from accum_bench.errors import InputError
 
 _MODULES = """

@@ -4,17 +4,27 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from accum_bench.data.corpus import Example
+from accum_bench.data.examples import Chat, Sample, Tokens
+from accum_bench.data.shapes import NO_TARGET
 from accum_bench.data.tokenizer import Tokenizer
 
 
 class Row(NamedTuple):
+    """Without `labels`, every token from `first_target` on is a target."""
+
     ids: list[int]
     first_target: int
+    labels: list[int] | None = None
 
     @property
     def targets(self) -> int:
+        if self.labels is not None:
+            return sum(each != NO_TARGET for each in self.labels[self.first_target :])
         return max(0, len(self.ids) - self.first_target)
+
+    def part(self, start: int, end: int) -> "Row":
+        labels = None if self.labels is None else self.labels[start:end]
+        return Row(self.ids[start:end], self.first_target - start, labels)
 
 
 @dataclass(frozen=True)
@@ -25,23 +35,32 @@ class Encoded:
 
 
 def encode(
-    examples: Iterable[Example], tokenizer: Tokenizer, max_length: int, wanted: int
+    examples: Iterable[Sample], tokenizer: Tokenizer, max_length: int, wanted: int
 ) -> Encoded:
     """Up to `wanted` rows. One with no completion, or whose prompt fills the limit, is skipped."""
     rows: list[Row] = []
     truncated = skipped = 0
     for example in examples:
-        prompt, completion = tokenizer.encode(example)
-        # Nothing predicts the first token, so it is never a target.
-        row = Row((prompt + completion)[:max_length], max(len(prompt), 1))
-        if not (row.targets and example.completion.strip()):
+        whole = row_of(example, tokenizer)
+        if not (row := whole.part(0, max_length)).targets:
             skipped += 1
             continue
         rows.append(row)
-        truncated += len(prompt) + len(completion) > max_length
+        truncated += len(whole.ids) > max_length
         if len(rows) == wanted:
             break
     return Encoded(rows, truncated, skipped)
+
+
+def row_of(sample: Sample, tokenizer: Tokenizer) -> Row:
+    """Nothing predicts the first token, so it is never a target."""
+    if isinstance(sample, Chat | Tokens):
+        ids, labels = tokenizer.encode_chat(sample) if isinstance(sample, Chat) else sample[:2]
+        first = next((n for n in range(1, len(ids)) if labels[n] != NO_TARGET), len(ids))
+        return Row(ids, first, None if labels[first:] == ids[first:] else labels)
+    prompt, completion = tokenizer.encode(sample)
+    ids = prompt + completion
+    return Row(ids, max(len(prompt), 1) if sample.completion.strip() else len(ids))
 
 
 def window_rows(rows: list[Row], batch: int, window: int) -> list[Row]:

@@ -1,1 +1,5 @@
-"""One epoch under each framework, driven as its own guide says. Each is imported when used."""
+"""The survey's frameworks, each driven as its own guide says, and imported only when used.
+
+setting.py and one driver are pasted into each stand-alone script, so they import nothing else of
+ours.
+"""

@@ -1,22 +1,31 @@
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
+from accelerate import Accelerator, DistributedDataParallelKwargs, find_executable_batch_size
+from torch.utils.data import DataLoader
 
-from accum_bench.frameworks.epoch import Epoch
+from accum_bench.frameworks.setting import Batch, Run, weights_of
 
 
-def train(epoch: Epoch) -> None:
-    AcceleratorState._reset_state(True)  # it keeps the first precision for the whole process
-    accelerator = Accelerator(
-        gradient_accumulation_steps=epoch.k,
-        mixed_precision="no" if epoch.precision == "fp32" else epoch.precision,
-        cpu=epoch.device.type == "cpu",
-    )
-    model, optimizer, loader = accelerator.prepare(
-        epoch.model, epoch.optimizer, epoch.loader(epoch.micro_batch)
-    )
-    epoch.begin()
-    for batch in loader:
-        with accelerator.accumulate(model):
-            accelerator.backward(model(**batch)["loss"])
-            optimizer.step()
-            optimizer.zero_grad()
+def start(k: int) -> Accelerator:
+    unused = DistributedDataParallelKwargs(find_unused_parameters=True)
+    return Accelerator(gradient_accumulation_steps=k, cpu=True, kwargs_handlers=[unused])
+
+
+def train(run: Run, retry: bool = False) -> Batch:
+    accelerator = start(run.k)
+
+    def loop(micro_batch: int) -> None:
+        accelerator.free_memory()
+        model, optimizer, loader = accelerator.prepare(
+            run.model, run.optimizer, DataLoader(run.rows, micro_batch)
+        )
+        for _ in range(run.epochs):
+            for batch in loader:
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(**batch).loss)
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    if retry:
+        find_executable_batch_size(loop, run.micro_batch)()
+    else:
+        loop(run.micro_batch)
+    return weights_of(run.model)

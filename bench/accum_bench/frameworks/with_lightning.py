@@ -1,32 +1,31 @@
+from typing import Any
+
 import lightning
-import torch
-from torch import Tensor
 
-from accum_bench.data.collating import Batch
-from accum_bench.frameworks.epoch import Epoch
+from accum_bench.frameworks.setting import RANKS, Batch, Run, Witness, loader_of, weights_of
 
 
-class _Module(lightning.LightningModule):
-    def __init__(self, epoch: Epoch) -> None:
+class Module(lightning.LightningModule):
+    def __init__(self, run: Run) -> None:
         super().__init__()
-        self.model, self._epoch = epoch.model, epoch
+        self.model, self.witness = run.model, run.optimizer
 
-    def on_train_start(self) -> None:
-        self._epoch.begin()
+    def training_step(self, batch: Batch) -> Any:
+        return self.model(**batch).loss
 
-    def training_step(self, batch: Batch) -> Tensor:
-        return self.model(**batch)["loss"]
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self._epoch.optimizer
+    def configure_optimizers(self) -> Witness:
+        return self.witness
 
 
-def train(epoch: Epoch) -> None:
-    lightning.Trainer(
-        accelerator=epoch.device.type,
-        devices=1,
-        precision="bf16-mixed" if epoch.precision == "bf16" else "32-true",
-        accumulate_grad_batches=epoch.k,
-        max_epochs=1,
+def train(run: Run, kind: type[Module] = Module) -> Batch:
+    trainer = lightning.Trainer(
+        accumulate_grad_batches=run.k,
+        max_epochs=run.epochs,
+        accelerator="cpu",
+        devices=RANKS,
+        strategy="ddp_find_unused_parameters_true" if RANKS > 1 else "auto",
+        use_distributed_sampler=False,  # its own is the same, but shuffles
         barebones=True,
-    ).fit(_Module(epoch), epoch.loader(epoch.micro_batch))
+    )
+    trainer.fit(kind(run), loader_of(run))
+    return weights_of(run.model)

@@ -2,47 +2,35 @@ from typing import Any
 
 import transformers
 
-from accum_bench.data.collating import Batch, collate
-from accum_bench.data.rows import Row
-from accum_bench.frameworks.epoch import Epoch
+from accum_bench.frameworks.setting import RANKS, Batch, Run, weights_of
 
 
-def train(epoch: Epoch, sampling: str = "random") -> None:
-    arguments = transformers.TrainingArguments(**options(epoch, sampling))
-    transformers.Trainer(epoch.model, arguments, **parts(epoch), train_dataset=dicts(epoch)).train()
-
-
-def options(epoch: Epoch, sampling: str) -> dict[str, Any]:
+def arguments(run: Run, retry: bool) -> dict[str, Any]:
     return {
-        "per_device_train_batch_size": epoch.micro_batch,
-        "gradient_accumulation_steps": epoch.k,
-        "train_sampling_strategy": sampling,
-        "num_train_epochs": 1,
+        "output_dir": "unused",
+        "per_device_train_batch_size": run.micro_batch,
+        "gradient_accumulation_steps": run.k,
+        "num_train_epochs": run.epochs,
+        "auto_find_batch_size": retry,
         "max_grad_norm": 0,
-        "bf16": epoch.precision == "bf16",
-        "use_cpu": epoch.device.type == "cpu",
-        "dataloader_pin_memory": epoch.device.type == "cuda",
+        "use_cpu": True,
+        "ddp_backend": "gloo" if RANKS > 1 else None,
+        "ddp_find_unused_parameters": True,
         "remove_unused_columns": False,
-        "logging_strategy": "no",
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
     }
 
 
-def parts(epoch: Epoch) -> dict[str, Any]:
-    callback = transformers.TrainerCallback()
-    callback.on_epoch_begin = lambda *_, **__: epoch.begin()
-    return {
-        "data_collator": _collate,
-        "optimizers": (epoch.optimizer, None),
-        "callbacks": [callback],
-    }
-
-
-def dicts(epoch: Epoch) -> list[dict[str, Any]]:
-    return [{"input_ids": row.ids, "first_target": row.first_target} for row in epoch.rows]
-
-
-def _collate(rows: list[dict[str, Any]]) -> Batch:
-    return collate([Row(row["input_ids"], row["first_target"]) for row in rows])
+def train(run: Run, retry: bool = False, kind: Any = transformers.Trainer, **options: Any) -> Batch:
+    trainer = kind(
+        run.model,
+        transformers.TrainingArguments(**arguments(run, retry)),
+        train_dataset=run.rows,
+        optimizers=(run.optimizer, None),
+        **options,
+    )
+    trainer._get_train_sampler = lambda *_: None  # rows in order; old versions have no option
+    trainer.train()
+    return weights_of(run.model)

@@ -3,24 +3,41 @@ import tokenizers
 import transformers
 import trl
 
-from accum_bench.frameworks.epoch import Epoch
-from accum_bench.frameworks.with_transformers import dicts, options, parts
+from accum_bench.frameworks.setting import RANKS, Batch, Run, weights_of
 
 
-def train(epoch: Epoch, sampling: str = "random") -> None:
+def train(run: Run, retry: bool = False) -> Batch:
     config = trl.SFTConfig(
-        **options(epoch, sampling),
-        gradient_checkpointing=False,  # on by default, which would cost it a forward pass
+        output_dir="unused",
+        per_device_train_batch_size=run.micro_batch,
+        gradient_accumulation_steps=run.k,
+        num_train_epochs=run.epochs,
+        auto_find_batch_size=retry,
+        max_grad_norm=0,
+        use_cpu=True,
+        bf16=False,
+        ddp_backend="gloo" if RANKS > 1 else None,
+        gradient_checkpointing=False,
         dataset_kwargs={"skip_prepare_dataset": True},
+        remove_unused_columns=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
     )
     # The rows are tokenized already, but SFTTrainer would look for a tokenizer on the hub.
-    unused = tokenizers.Tokenizer(tokenizers.models.WordLevel({"0": 0}, "0"))
-    trl.SFTTrainer(
-        epoch.model,
+    words = tokenizers.models.WordLevel({"pad": 0, "start": 1, "end": 2}, "pad")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="pad", eos_token="end"
+    )
+    rows = [{name: values.tolist() for name, values in row.items()} for row in run.rows]
+    trainer = trl.SFTTrainer(
+        run.model,
         config,
-        **parts(epoch),
-        train_dataset=datasets.Dataset.from_list(dicts(epoch)),
-        processing_class=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=unused, pad_token="0", eos_token="0"
-        ),
-    ).train()
+        train_dataset=datasets.Dataset.from_list(rows),
+        data_collator=transformers.default_data_collator,
+        processing_class=tokenizer,
+        optimizers=(run.optimizer, None),
+    )
+    trainer._get_train_sampler = lambda *_: None  # rows in order; old versions have no option
+    trainer.train()
+    return weights_of(run.model)

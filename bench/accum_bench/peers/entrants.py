@@ -11,7 +11,7 @@ PLAIN = "token_normalized"
 
 @dataclass(frozen=True)
 class Entrant:
-    framework: str  # frameworks/with_NAME.py drives it
+    framework: str  # drivers/with_NAME.py drives it
     does: str
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -21,7 +21,7 @@ class Entrant:
 
     @property
     def driver(self) -> str:
-        return f"accum_bench.frameworks.with_{self.framework}"
+        return f"accum_bench.peers.drivers.with_{self.framework}"
 
 
 _REBALANCE = {"sampling": "batch_rebalance"}

@@ -10,7 +10,7 @@ from accum_bench.launch import Breakdown
 from accum_bench.peers import trials
 from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.peers.isolation import Isolation
-from accum_bench.schema import EpochTiming, Failure, Header, Stage
+from accum_bench.schema import EpochCheck, EpochTiming, Failure, Stage
 from accum_bench.sweep import Display
 from accum_bench.workloads.recipe import TextRecipe
 
@@ -18,13 +18,14 @@ from accum_bench.workloads.recipe import TextRecipe
 class Race:
     def __init__(
         self,
-        header: Header,
+        results: store.Results,
         recipe: TextRecipe,
         out: Path,
         folder: Path,
         timeout: float,
         display: Display,
     ) -> None:
+        header, self._stored = results.header, results
         self._header, self._out, self._display = header, out, display
         self._trials = [
             trials.Trial(recipe, header.steps, index, each, folder)
@@ -73,6 +74,11 @@ class Race:
         *args: int,
     ) -> Any:
         """The trial's record, or None if it failed."""
+        kind: Any = {"timing": EpochTiming, "rounding": EpochCheck}.get(stage)
+        for record in self._stored.of(kind) if kind else ():
+            if record.configuration == trial.index and getattr(record, "repeat", 0) == sum(args):
+                self._done += 1
+                return record  # from before --resume
         own = trial.configuration
         label = title + f": {own.strategy}, micro-batch {own.micro_batch}" * (stage != "oracle")
         self._display.show(self._done, self._total, label)

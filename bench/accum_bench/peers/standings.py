@@ -30,7 +30,9 @@ CSV_COLUMNS = [
 def standings(results: Results) -> pd.DataFrame:
     """`speed_ratio` is against the fastest peer at the limit, and `seconds` each round's step."""
     rows = [_row(results, index) for index in range(len(results.header.configurations))]
-    frame = pd.DataFrame(rows, columns=[*CSV_COLUMNS, "seconds", "is_peer", "at_limit"])
+    frame = pd.DataFrame(
+        rows, columns=[*CSV_COLUMNS, "seconds", "is_peer", "at_limit", "sync_each"]
+    )
     if (peer := fastest(frame[frame.is_peer & frame.at_limit])) is not None:
         for row in frame[frame.launches > 0].itertuples():
             ratio = list(speed_up(row.seconds, peer.seconds))

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from accum_bench.data.rows import Row
-from accum_bench.frameworks.epoch import Epoch
 from accum_bench.measure.clock import synchronize
 from accum_bench.measure.flops import matmul_rate, useful_flops
 from accum_bench.measure.memory import bytes_of, peak_of
 from accum_bench.measure.resident import ResidentGrowth
+from accum_bench.peers.drivers.epoch import Epoch
 from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.schema import Ceiling, Configuration, EpochCheck, EpochTiming, Precision
 from accum_bench.worker.text_work import TextWork

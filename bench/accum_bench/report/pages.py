@@ -13,7 +13,7 @@ from accum_bench.report import wording
 from accum_bench.report.answer import Answer
 from accum_bench.report.plots import Plot
 from accum_bench.report.table import build_table
-from accum_bench.schema import Failure, Footer, Link, Notice
+from accum_bench.schema import Failure, Footer, Link, Notice, Resumed
 from accum_bench.store import Results
 
 
@@ -40,7 +40,7 @@ def write_pages(
     render(folder, content)
 
 
-def render(folder: Path, content: dict[str, Any]) -> None:
+def render(folder: Path, content: dict[str, Any], prefix: str = "") -> None:
     def embedded(path: str) -> str:  # so that the page can be sent on as one file
         return "data:image/png;base64," + base64.b64encode((folder / path).read_bytes()).decode()
 
@@ -51,11 +51,13 @@ def render(folder: Path, content: dict[str, Any]) -> None:
         "lstrip_blocks": True,
         "keep_trailing_newline": True,
     }
-    html = Environment(autoescape=True, **options).get_template("index.html")
-    markdown = Environment(finalize=_as_markdown_text, **options).get_template("README.md")
+    html = Environment(autoescape=True, **options).get_template(f"{prefix}index.html")
+    markdown = Environment(finalize=_as_markdown_text, **options).get_template(f"{prefix}README.md")
     page = html.render(content, embedded=embedded)
     (folder / "index.html").write_text(page, encoding="utf-8")
-    (folder / "README.md").write_text(markdown.render(content, block=_block), encoding="utf-8")
+    (folder / "README.md").write_text(
+        markdown.render(content, block=_block, verbatim=_Verbatim), encoding="utf-8"
+    )
 
 
 class _Verbatim(str):
@@ -118,6 +120,7 @@ def facts_of(results: Results) -> list[tuple[str, str]]:
     header = results.header
     versions = ", ".join(f"{name} {each}" for name, each in header.environment.versions.items())
     took = "".join(f", took {footer.seconds:,.0f} s" for footer in results.of(Footer))
+    took = ", stopped and resumed" if results.of(Resumed) else took
     facts = [
         ("Hardware", wording.describe_hardware(header.environment)),
         ("Versions", versions),

@@ -31,6 +31,7 @@ MIB = 2**20
 SCENARIO = ["workload", "device", "precision", "batch"]
 
 _COUNTS = ["k", "collectives", "collective_bytes", "threads", "launches"]
+_EXTRAS = ["timed", "sync_each", "place", "seconds", "yardsticks"]
 CSV_COLUMNS = [
     *SCENARIO,
     *["ranks", "parallel", "strategy", "micro_batch", "k", "status", "verdict", "in_domain"],
@@ -52,14 +53,15 @@ def summarize(results: Results) -> pd.DataFrame:
         _row(each, own[index], oracles.get((each.workload, each.device, each.batch)), results)
         for index, each in enumerate(results.header.configurations)
     ]
-    frame = pd.DataFrame(rows, columns=[*CSV_COLUMNS, "timed", "sync_each", "place", "seconds"])
+    frame = pd.DataFrame(rows, columns=[*CSV_COLUMNS, *_EXTRAS])
     return frame.astype(dict.fromkeys(_COUNTS, "Int64") | {"in_domain": "boolean"})
 
 
 def write_csv(summary: pd.DataFrame, path: Path, columns: list[str] = CSV_COLUMNS) -> None:
     table = summary[columns].copy()
-    for column in ("workload", "strategy", "note"):  # a spreadsheet would run these as formulas
-        table[column] = table[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
+    for column in columns:  # a spreadsheet would run such text as a formula
+        if any(isinstance(value, str) for value in table[column]):
+            table[column] = table[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
     table.to_csv(path, index=False, float_format="%.6g")
 
 
@@ -194,6 +196,12 @@ def _speed(timings: list[Timing], steps: int) -> dict[str, Any]:
     step = estimate(list(seconds.values()))
     return {
         "seconds": seconds,
+        "yardsticks": [
+            each.yardstick_seconds
+            for own in complete.values()
+            for each in own
+            if each.yardstick_seconds
+        ],
         "launches": len(seconds),
         "threads": timings[0].threads,
         "step_ms": 1000 * step.value,

@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 from accum_bench.job import Task
 from accum_bench.measure.clock import seconds_of
 from accum_bench.measure.memory import bytes_of, peak_of
+from accum_bench.measure.yardstick import yardstick
 from accum_bench.schema import Memory, Record, Timing
 from accum_bench.worker.rig import Rig
 from accum_impls.verify.copying import tensors_in
@@ -37,6 +38,7 @@ def time_step(rig: Rig, task: Task) -> list[Record]:
             tokens=rig.work.piece(rig.work.collate(rig.rows(task))).tokens,
             threads=torch.get_num_threads(),
             seconds_by_rank=rig.gather(seconds),
+            yardstick_seconds=max(rig.gather(yardstick())) if rig.device.type == "cpu" else None,
         )
     ]
 

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from accum_bench.data.corpus import Example
+from accum_bench.data.chat import spans_of_the_assistant
+from accum_bench.data.examples import Chat, Example, Turn
+from accum_bench.data.shapes import NO_TARGET
+from accum_bench.data.tokenizer import without_a_template
 from accum_bench.errors import InputError, first_line
 
 _RANDOM_SETTING = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
@@ -33,9 +36,9 @@ def is_config_file(source: str) -> bool:
 
 def load_model(source: str, *, shapes_only: bool = False) -> nn.Module:
     """In fp32 and without dropout. `shapes_only` downloads the weights but reads none."""
-    transformers = _transformers()
+    transformers = import_transformers()
     auto = transformers.AutoModelForCausalLM
-    with _explained(f"--model: cannot load {source}" if shapes_only else None):
+    with explained(f"--model: cannot load {source}" if shapes_only else None):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{config.model_type!r} is not a causal language model")
@@ -66,8 +69,8 @@ def tokenizer_beside(source: str) -> str | None:
 
 class PretrainedTokenizer:
     def __init__(self, source: str) -> None:
-        transformers, path = _transformers(), Path(source)
-        with _explained(f"cannot load a tokenizer from {source}"):
+        transformers, path = import_transformers(), Path(source)
+        with explained(f"cannot load a tokenizer from {source}"):
             if path.is_file():
                 self._inner = transformers.PreTrainedTokenizerFast(tokenizer_file=source)
             else:
@@ -78,6 +81,8 @@ class PretrainedTokenizer:
                 raise ValueError("it has no vocabulary")
         self.name = short_name(source)
         self.size = len(self._inner)
+        self.has_template = bool(self._inner.chat_template)
+        self._marks = [*self._inner.all_special_tokens, *self._inner.get_added_vocab()]
 
     def encode(self, example: Example) -> tuple[list[int], list[int]]:
         end = self._inner.eos_token_id
@@ -86,6 +91,22 @@ class PretrainedTokenizer:
             prompt.pop()
         completion = self._inner.encode(example.completion, add_special_tokens=False)
         return prompt, completion if end is None else [*completion, end]
+
+    def encode_chat(self, chat: Chat) -> tuple[list[int], list[int]]:
+        if not (self.has_template and chat.turns):
+            return without_a_template(chat, self, len(self.encode(Example("", ""))[0]))
+        with explained(f"{chat.place}: the chat template of {self.name} cannot be applied"):
+            text, spans = spans_of_the_assistant(chat.turns, self._render, self._marks)
+            encoded = self._inner(text, add_special_tokens=False, return_offsets_mapping=True)
+            ids, places = encoded["input_ids"], encoded["offset_mapping"]
+        is_spoken = (any(a < each.stop and b > each.start for each in spans) for a, b in places)
+        return ids, [each if ours else NO_TARGET for each, ours in zip(ids, is_spoken, strict=True)]
+
+    def _render(self, turns: tuple[Turn, ...], opens_a_reply: bool) -> str:
+        messages = [turn._asdict() for turn in turns]
+        return self._inner.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=opens_a_reply
+        )
 
 
 def short_name(source: str) -> str:
@@ -103,7 +124,7 @@ def _switch_off_randomness(config: Any) -> None:
             _switch_off_randomness(value)
 
 
-def _transformers() -> Any:
+def import_transformers() -> Any:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         import transformers
@@ -117,7 +138,7 @@ def _transformers() -> Any:
 
 
 @contextmanager
-def _explained(failure: str | None) -> Iterator[None]:
+def explained(failure: str | None) -> Iterator[None]:
     # transformers and the hub client raise many kinds of error for a wrong name or file.
     try:
         yield

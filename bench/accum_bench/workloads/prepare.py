@@ -12,9 +12,10 @@ import torch
 from accum_bench.catalogue import is_users_own
 from accum_bench.data.corpus import Corpus
 from accum_bench.data.docstrings import read_docstrings
-from accum_bench.data.jsonl import read_jsonl
+from accum_bench.data.examples import Chat, Tokens
+from accum_bench.data.reading import read_corpus
 from accum_bench.data.rows import encode
-from accum_bench.data.tokenizer import Tokenizer, WordTokenizer
+from accum_bench.data.tokenizer import TOKENIZER_EXAMPLES, Tokenizer, WordTokenizer
 from accum_bench.errors import InputError
 from accum_bench.schema import Workload
 from accum_bench.suite import BuiltinModel, Suite
@@ -23,8 +24,7 @@ from accum_bench.workloads.recipe import Recipe, TextRecipe
 from accum_bench.workloads.storing import store_task, store_users
 from accum_bench.workloads.transformer import Transformer
 
-# The built-in tokenizer learns from this many examples, however many rows a run needs.
-_TOKENIZER_EXAMPLES = 2000
+_LARGEST_VOCABULARY = 2**20
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,13 @@ def prepare_workloads(suite: Suite, folder: Path, say: Callable[[str], None]) ->
 
 def _prepare_texts(suite: Suite, say: Callable[[str], None]) -> list[Prepared]:
     wanted = suite.steps * max(batch for sweep in suite.sweeps for batch in sweep.batch)
-    sample_size = max(10 * wanted, _TOKENIZER_EXAMPLES)  # room for rows that get skipped
-    corpora = [read_jsonl(Path(path).expanduser(), sample_size) for path in suite.data or []]
+    sample_size = max(10 * wanted, TOKENIZER_EXAMPLES)  # room for rows that get skipped
+    if suite.columns.are_named and not suite.data:
+        raise InputError("The options that name columns need --data.")
+    paths = (Path(path).expanduser() for path in suite.data or [])
+    corpora = [
+        read_corpus(path, suite.columns, sample_size, max(suite.max_length)) for path in paths
+    ]
     axes = product(
         _or_default(suite.model),
         _or_default(suite.tokenizer),
@@ -86,11 +91,12 @@ def _prepare(
     if tokenizer_source is not None:
         tokenizer_source = huggingface.locate(tokenizer_source, "--tokenizer")
     if model_source is None:
-        tokenizer = _tokenizer(tokenizer_source, corpus, builtin.vocabulary)
-        source = builtin.model_copy(update={"vocabulary": tokenizer.size})
+        tokenizer = tokenizer_for(tokenizer_source, corpus, builtin.vocabulary)
+        vocabulary = max(tokenizer.size, _ids_needed(corpus, _LARGEST_VOCABULARY))
+        source = builtin.model_copy(update={"vocabulary": vocabulary})
         with torch.device("meta"):
             model = Transformer(source)
-        name, vocabulary = "built-in model", tokenizer.size
+        name = "built-in model"
         description = f"built-in transformer, {builtin.layers} layers of width {builtin.width}"
     else:
         source = huggingface.locate(model_source, "--model")
@@ -103,17 +109,20 @@ def _prepare(
         description = f"{name} ({type(model).__name__})"
         vocabulary = model.get_input_embeddings().weight.shape[0]
         tokenizer_source = tokenizer_source or huggingface.tokenizer_beside(source)
-        tokenizer = _tokenizer(tokenizer_source, corpus, vocabulary)
+        tokenizer = tokenizer_for(tokenizer_source, corpus, vocabulary)
         if tokenizer.size > vocabulary:
             raise InputError(
                 f"The tokenizer {tokenizer.name} has {tokenizer.size:,} ids, but {name} has "
                 f"embeddings for {vocabulary:,}. Pass a --tokenizer that fits."
             )
+        _ids_needed(corpus, vocabulary)
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if positions and 0 < positions < max_length:
             say(f"{name} has {positions} positions, so rows are cut there and not at {max_length}.")
             max_length = positions
 
+    if not tokenizer.has_template and any(isinstance(each, Chat) for each in corpus.sample):
+        say(f"The tokenizer {tokenizer.name} has no chat template, so each turn is 'role: text'.")
     encoded = encode(corpus.sample, tokenizer, max_length, wanted)
     if not encoded.rows:
         raise InputError(
@@ -142,9 +151,18 @@ def _prepare(
     return Prepared(workload, TextRecipe(model=source, max_length=max_length, rows=encoded.rows))
 
 
-def _tokenizer(source: str | None, corpus: Corpus, vocabulary: int) -> Tokenizer:
+def _ids_needed(corpus: Corpus, most: int) -> int:
+    """The vocabulary that rows with ready ids need."""
+    ready = (each for each in corpus.sample if isinstance(each, Tokens))
+    largest, place = max(((max([0, *e.ids, *e.labels]), e.place) for e in ready), default=(0, ""))
+    if largest >= most:
+        raise InputError(f"{place}: the id {largest} is past the model's vocabulary of {most:,}.")
+    return largest + 1
+
+
+def tokenizer_for(source: str | None, corpus: Corpus, vocabulary: int) -> Tokenizer:
     if source is None:
-        return WordTokenizer(corpus.sample[:_TOKENIZER_EXAMPLES], vocabulary)
+        return WordTokenizer(corpus.sample[:TOKENIZER_EXAMPLES], vocabulary)
     return huggingface.PretrainedTokenizer(source)
 
 

@@ -27,7 +27,7 @@ class Encoder(nn.Module):
 
 def pairs(rows: list[Row], shape: BuiltinModel) -> Batch:
     """Its tensors have the shape (rows, 2, positions)."""
-    texts = (part for ids, first in rows for part in (ids[:first], ids[first:] or ids))
+    texts = (part for ids, first, _ in rows for part in (ids[:first], ids[first:] or ids))
     batch = collate([Row(text, len(text)) for text in texts])
     return {name: batch[name].unflatten(0, (-1, 2)) for name in ("input_ids", "attention_mask")}
 

@@ -1,6 +1,6 @@
 """Our own loop, with each lever of the tuned path as a switch."""
 
-from accum_bench.frameworks.epoch import Epoch
+from accum_bench.peers.drivers.epoch import Epoch
 from accum_impls import causal_lm, fused, split_by_tokens, token_normalized, windows
 from accum_impls.verify.precision import autocast
 

@@ -1,0 +1,114 @@
+"""accum-bench data."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from accum_bench.cli.answer import require_writable, write_json
+from accum_bench.data import census
+from accum_bench.data.examples import Chat, Sample
+from accum_bench.data.formats import format_of
+from accum_bench.data.reading import read_corpus, samples_in
+from accum_bench.data.rows import Row, encode
+from accum_bench.data.shapes import Shape
+from accum_bench.data.tokenizer import TOKENIZER_EXAMPLES
+from accum_bench.errors import InputError
+from accum_bench.report.wording import plural
+from accum_bench.suite import load_suite
+from accum_bench.workloads.huggingface import locate
+from accum_bench.workloads.prepare import tokenizer_for
+
+_BAR = 40
+_QUIET_S = 10
+_LONGEST_DRAWN = 8192  # tokens of a row that count for padding and skew, when none is cut
+
+
+def describe_file(path: Path, overrides: dict[str, Any], json_file: Path | None) -> None:
+    require_writable(json_file)
+    if json_file and json_file.exists() and path.exists() and json_file.samefile(path):
+        raise InputError("--json names the data file itself.")
+    suite = load_suite("default", overrides)
+    limit = suite.max_length[0] if "max_length" in overrides else sys.maxsize
+    drawn_limit = min(limit, _LONGEST_DRAWN)
+    corpus = read_corpus(path, suite.columns, TOKENIZER_EXAMPLES, drawn_limit)
+
+    source = locate(suite.tokenizer[0], "--tokenizer") if suite.tokenizer else None
+    tokenizer, shapes = (
+        tokenizer_for(source, corpus, suite.builtin_model.vocabulary),
+        Counter[Shape](),
+    )
+    samples = samples_in(path, suite.columns, lambda shape: shapes.update([shape]))
+    totals = census.count_all(_with_progress(samples, corpus.rows_read), tokenizer, limit)
+    print(f"{path.name}: {format_of(path)}, {plural(totals.rows, 'row')}")
+    for shape, rows in shapes.items():
+        print(f"  {plural(rows, 'row')}: {_in_words(shape)}")
+    if any(shape.kind != "tokens" for shape in shapes):
+        has_chats = any(isinstance(each, Chat) for each in corpus.sample)
+        how = "its chat template" if tokenizer.has_template else "turns written as 'role: text'"
+        print(f"  tokenizer: {tokenizer.name}{f', with {how}' * has_chats}")
+    _print_totals(totals, limit)
+    answer: dict[str, Any] = {k: v for k, v in vars(totals).items() if k != "lengths"}
+    if rows_drawn := encode(corpus.sample, tokenizer, drawn_limit, len(corpus.sample)).rows:
+        answer |= _print_windows(rows_drawn, suite.sweep.batch[0], suite.sweep.micro_batch[0])
+    write_json(json_file, answer)
+
+
+def _with_progress(samples: Iterator[Sample], total: int) -> Iterator[Sample]:
+    last = time.monotonic()
+    for number, sample in enumerate(samples):
+        if time.monotonic() - last > _QUIET_S:
+            last = time.monotonic()
+            print(f"Tokenized {number:,} of {total:,} rows", file=sys.stderr, flush=True)
+        yield sample
+
+
+def _in_words(shape: Shape) -> str:
+    *prompts, last = shape.required
+    if shape.kind == "chat":
+        return f"a chat in {last}, of which the assistant is supervised"
+    if shape.kind == "tokens":
+        return "ready input_ids, supervised as their labels say, or else whole"
+    if not prompts:
+        return f"{last} is supervised whole"
+    return f"{' and '.join([*prompts, *shape.optional])} as the prompt; {last} is supervised"
+
+
+def _print_totals(totals: census.Totals, limit: int) -> None:
+    print(f"\n{plural(totals.tokens, 'token')}, {totals.supervised_tokens:,} of them supervised")
+    if limit < sys.maxsize:
+        print(f"{plural(totals.rows_truncated, 'row')} truncated at {limit:,} tokens")
+    print(f"{plural(totals.rows_skipped, 'row')} skipped for having no target")
+    if totals.lengths:
+        bins = census.histogram(totals.lengths)
+        fullest = max(rows for _, _, rows in bins)
+        print(f"\n{'tokens':>15} {'rows':>10}")
+        for low, high, rows in bins:
+            span = f"{low:,} to {high:,}"
+            print(f"{span:>15} {rows:>10,} {'#' * -(-_BAR * rows // fullest)}".rstrip())
+
+
+def _print_windows(rows: list[Row], batch: int, micro_batch: int) -> dict[str, float]:
+    whole = len(rows) - len(rows) % batch or len(rows)
+    windows = [rows[start : start + batch] for start in range(0, whole, batch)]
+    budget = micro_batch * max(len(row.ids) for row in rows)
+    fixed = census.padding_of_fixed_sizes(windows, micro_batch)
+    weights = census.naive_weights(windows, micro_batch)
+    (lightest, _), (heaviest, _) = min(weights), max(weights)
+    moved = sum(abs(weight - 1) * n for weight, n in weights) / (2 * sum(n for _, n in weights))
+    print(
+        f"\nIn {plural(len(windows), 'random window')} of "
+        f"{plural(len(windows[0]), 'row')}, with micro-batches of {micro_batch}:\n"
+        f"  Padding wastes {fixed:.0%} of the positions, or "
+        f"{census.padding_by_tokens(windows, budget):.0%} with split_by_tokens(batch, {budget})."
+    )
+    if lightest == heaviest:
+        print("  naive weights all tokens alike, since the micro-batches' counts are equal.")
+    else:
+        print(
+            f"  naive gives a token {lightest:.2f} to {heaviest:.2f} times its due weight, and "
+            f"puts {moved:.1%} of all weight on the wrong tokens."
+        )
+    return {"padding_waste": fixed, "naive_misplaced_weight": moved}

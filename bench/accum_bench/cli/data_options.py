@@ -1,0 +1,48 @@
+"""The options of accum-bench data."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accum_bench.cli.options import (
+    CompletionColumn,
+    JsonFile,
+    MessagesColumn,
+    PromptColumns,
+    TextColumn,
+    columns,
+    option,
+)
+
+
+def data(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet or text.")
+    ],
+    tokenizer: Annotated[
+        str | None, option("SOURCE", "A hub name or a folder. Left out: a built-in one.")
+    ] = None,
+    prompt_column: PromptColumns = None,
+    completion_column: CompletionColumn = None,
+    text_column: TextColumn = None,
+    messages_column: MessagesColumn = None,
+    max_length: Annotated[
+        int | None, option("TOKENS", "Longer rows are cut. Left out: none is.")
+    ] = None,
+    batch: Annotated[int, option("ROWS", "Rows in a step. Left out: 32.")] = 32,
+    micro_batch: Annotated[int, option("ROWS", "Rows in a micro-batch. Left out: 4.")] = 4,
+    json_file: JsonFile = None,
+) -> None:
+    """Show how a data file is read, its lengths, its padding, and how naive would weight it."""
+    from accum_bench.cli.data import describe_file
+
+    options = {
+        "tokenizer": tokenizer,
+        **columns(prompt_column, completion_column, text_column, messages_column),
+        "max_length": max_length,
+        "batch": batch,
+        "micro_batch": micro_batch,
+    }
+    overrides = {name: value for name, value in options.items() if value not in (None, [])}
+    describe_file(file.expanduser(), overrides, json_file)

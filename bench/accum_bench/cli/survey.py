@@ -1,0 +1,36 @@
+"""accum-bench survey."""
+
+import time
+from functools import partial
+
+from accum_bench import store
+from accum_bench.cli.folder import Output, stamp
+from accum_bench.errors import ExitStatus, InputError
+from accum_bench.schema import Footer
+from accum_bench.survey import planning, records
+
+
+def survey_frameworks(request: planning.Request, output: Output, timeout: float) -> ExitStatus:
+    started = time.monotonic()
+    if not timeout > 0:
+        raise InputError("--timeout must be above 0.")
+    output.require_usable()
+    header, pythons = planning.plan(request, stamp())
+
+    from accum_bench.cli.display import ProgressDisplay, print_report
+    from accum_bench.survey.launching import run_survey
+    from accum_bench.survey.page import write_report
+
+    output.begin(header)
+    out, display = output.folder, ProgressDisplay()
+    with display:
+        work = partial(run_survey, records.load(out), pythons, out, timeout, display)
+        if stopped := output.fill(work, display.say):
+            return stopped
+    store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
+    report = write_report(out)
+    print_report(report, out)
+    status, reason = report.outcome
+    if reason:
+        display.say(f"accum-bench: {reason}")
+    return status

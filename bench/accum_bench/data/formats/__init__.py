@@ -1,0 +1,110 @@
+"""Opens a file of any known format, and gives its rows one at a time."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+from accum_bench.data.formats.delimited import delimited_rows
+from accum_bench.data.formats.json_values import json_rows
+from accum_bench.data.formats.parquet import parquet_rows
+from accum_bench.data.formats.source import BrokenFileError, Fields, lines_of, open_bytes, text_of
+from accum_bench.data.shapes import Columns
+from accum_bench.errors import InputError
+
+_BY_SUFFIX = {
+    ".jsonl": "JSON",
+    ".ndjson": "JSON",
+    ".json": "JSON",
+    ".csv": "CSV",
+    ".tsv": "TSV",
+    ".tab": "TSV",
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".parquet": "Parquet",
+}
+_UNREADABLE = {
+    b"PK\x03\x04": "a ZIP archive or a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "an old spreadsheet",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY": "compressed with bzip2",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow stream",
+    b"version https://git-lfs": "a Git LFS pointer to the data",
+}
+_KNOWN = "JSON Lines, JSON, CSV, TSV, Parquet or plain text"
+
+
+def rows_of(path: Path, columns: Columns) -> Iterator[tuple[str, Fields]]:
+    """Each row with its place, such as "rows.csv, line 7"."""
+    if not path.is_file():
+        what = f"{path} is not a regular file" if path.exists() else f"there is no file {path}"
+        raise InputError(f"--data: {what}.")
+    number, unit = 0, "line"
+    try:
+        kind = format_of(path)
+        unit = "row" if kind == "Parquet" else "line"
+        for number, fields in _rows(path, kind, columns):
+            yield f"{path}, {unit} {number}", fields
+    except BrokenFileError as error:
+        place = f", {unit} {error.line}" if error.line else ""
+        raise InputError(f"{path}{place}: {error}") from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path}: its gzip is broken after {unit} {number} ({error}).") from error
+
+
+def format_of(path: Path) -> str:
+    """By its content where that is plain, and else by its name."""
+    with open_bytes(path) as file:
+        start = file.read(32)
+    for magic, what in _UNREADABLE.items():
+        if start.startswith(magic):
+            raise BrokenFileError(0, f"this is {what}. Save it as {_KNOWN}, gzipped or not.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    named = _BY_SUFFIX.get(suffix)
+    if start.startswith(b"PAR1") and named in (None, "Parquet"):
+        return "Parquet"
+    if named in ("JSON", "Parquet"):
+        return named
+    with text_of(path) as text:
+        first = next((line.strip() for _, line in lines_of(text) if line.strip()), "{")
+    if _is_an_object(first) or (named is None and first[0] in "[{"):
+        return "JSON"
+    if named is None:
+        raise BrokenFileError(
+            0, "its name does not tell its format. End it in .jsonl, .csv, .tsv or .txt."
+        )
+    return named
+
+
+def _rows(path: Path, kind: str, columns: Columns) -> Iterator[tuple[int, Fields]]:
+    if kind == "Parquet":
+        yield from parquet_rows(path, columns)
+        return
+    with text_of(path) as text:
+        if kind == "JSON":
+            yield from json_rows(text, columns)
+        elif kind == "text":
+            yield from _plain_rows(lines_of(text), columns)
+        else:
+            yield from delimited_rows(lines_of(text), "\t" if kind == "TSV" else ",", columns)
+
+
+def _plain_rows(lines: Iterator[tuple[int, str]], columns: Columns) -> Iterator[tuple[int, Fields]]:
+    for number, line in lines:
+        # Spreadsheets save "Unicode text" as a table with tabs, under the name .txt.
+        if number == 1 and (columns.are_named or ("\t" in line and columns.fit(line.split("\t")))):
+            yield from delimited_rows(chain([(number, line)], lines), "\t", columns)
+        elif line.strip():
+            yield number, {"text": line.removesuffix("\n")}
+
+
+def _is_an_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False

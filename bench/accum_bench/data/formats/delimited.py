@@ -1,0 +1,71 @@
+"""CSV and TSV. Every cell stays the text that it is."""
+
+import csv
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from accum_bench.data.formats.source import LONGEST_ROW, TOO_LONG, BrokenFileError, Fields
+from accum_bench.data.shapes import Columns, plain_name
+
+_TITLE_LINES = 30
+Lines = Iterator[tuple[int, str]]
+
+
+def delimited_rows(lines: Lines, usual: str, columns: Columns) -> Iterator[tuple[int, Fields]]:
+    csv.field_size_limit(LONGEST_ROW)
+    if not (top := list(islice(lines, _TITLE_LINES))):
+        return
+    place, delimiter, header = _find_header(top, usual, columns)
+    named = [plain_name(name) for name in header if plain_name(name) in columns.wanted]
+    if twice := [name for name in named if named.count(name) > 1]:
+        raise BrokenFileError(top[place][0], f"two columns are called {twice[0]!r}.")
+    least = max(n for n, name in enumerate(header) if name.strip()) + 1
+    for number, cells in _records(chain(top[place + 1 :], lines), delimiter):
+        if not any(cell.strip() for cell in cells) or cells == header:
+            continue
+        if len(cells) < least or any(cell.strip() for cell in cells[len(header) :]):
+            raise BrokenFileError(
+                number,
+                f"{len(cells)} cells, where the header has {len(header)}. A text that holds "
+                f"{delimiter!r} or a line break needs double quotes around it.",
+            )
+        yield number, dict(zip(header, cells, strict=False))
+
+
+def _find_header(
+    top: list[tuple[int, str]], usual: str, columns: Columns
+) -> tuple[int, str, list[str]]:
+    """The first line that names known columns. A title such as "Text" yields to a wider one."""
+    candidates = [
+        (place, delimiter, next(csv.reader([line.rstrip("\n")], delimiter=delimiter), []))
+        for place, (_, line) in enumerate(top)
+        for delimiter in dict.fromkeys(usual + ",;\t|")
+    ]
+    if not (fitting := [each for each in candidates if columns.fit(each[2])]):
+        place, _, cells = max(candidates, key=lambda each: (each[0] < 5, len(each[2])))
+        raise BrokenFileError(top[place][0], columns.mismatch(cells))
+    if sum(bool(cell.strip()) for cell in fitting[0][2]) == 1:
+        wider = (e for e in fitting if sum(plain_name(c) in columns.wanted for c in e[2]) > 1)
+        return next(wider, fitting[0])
+    return fitting[0]
+
+
+def _records(lines: Lines, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line on which it starts."""
+    taken: list[tuple[int, str]] = []
+
+    def feed() -> Iterator[str]:
+        for each in lines:
+            taken.append(each)
+            yield each[1]
+
+    try:
+        for cells in csv.reader(feed(), delimiter=delimiter, strict=True):
+            yield taken[0][0], cells
+            taken.clear()
+    except csv.Error as error:
+        cause = (
+            "a cell starts with a double quote and does not end with one. Quote the whole cell, "
+            'and write each quote inside it as "".'
+        )
+        raise BrokenFileError(taken[0][0], TOO_LONG if "limit" in str(error) else cause) from error

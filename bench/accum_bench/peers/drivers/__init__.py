@@ -1,0 +1,1 @@
+"""One timed epoch under each framework. Each is imported when used."""

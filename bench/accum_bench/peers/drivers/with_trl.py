@@ -1,0 +1,26 @@
+import datasets
+import tokenizers
+import transformers
+import trl
+
+from accum_bench.peers.drivers.epoch import Epoch
+from accum_bench.peers.drivers.with_transformers import dicts, options, parts
+
+
+def train(epoch: Epoch, sampling: str = "random") -> None:
+    config = trl.SFTConfig(
+        **options(epoch, sampling),
+        gradient_checkpointing=False,  # on by default, which would cost it a forward pass
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
+    # The rows are tokenized already, but SFTTrainer would look for a tokenizer on the hub.
+    unused = tokenizers.Tokenizer(tokenizers.models.WordLevel({"0": 0}, "0"))
+    trl.SFTTrainer(
+        epoch.model,
+        config,
+        **parts(epoch),
+        train_dataset=datasets.Dataset.from_list(dicts(epoch)),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=unused, pad_token="0", eos_token="0"
+        ),
+    ).train()

@@ -1,0 +1,1 @@
+"""Which frameworks get accumulation right, for which models."""

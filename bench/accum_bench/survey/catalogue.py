@@ -1,0 +1,73 @@
+"""What the survey covers, in words. The worker reads this too, so it imports no library."""
+
+from typing import Any, NamedTuple
+
+
+class Framework(NamedTuple):
+    title: str
+    package: str
+    workarounds: tuple[str, ...]  # files of frameworks/workarounds, tried in this order
+    variants: tuple[tuple[str, dict[str, Any]], ...] = (("", {}),)
+    only_head: str | None = None
+    retries: bool = False  # after running out of memory
+
+
+FRAMEWORKS = {
+    "transformers": Framework(
+        "Trainer",
+        "transformers",
+        ("shifted_count", "summed_loss", "split_in_trainer"),
+        retries=True,
+    ),
+    "trl": Framework("TRL", "trl", ("shifted_count",), only_head="causal-lm", retries=True),
+    "accelerate": Framework("Accelerate", "accelerate", ("split_in_accelerate",), retries=True),
+    "lightning": Framework("Lightning", "lightning", ("split_in_lightning",)),
+    "ignite": Framework("Ignite", "pytorch-ignite", ("split_in_ignite",)),
+    "deepspeed": Framework(
+        "DeepSpeed",
+        "deepspeed",
+        ("split_in_deepspeed",),
+        tuple((f"ZeRO {stage}", {"stage": stage}) for stage in range(4)),
+    ),
+}
+
+SCENARIOS = {
+    "equal": "all rows have 12 tokens",
+    "ragged": "rows have 3 to 12 tokens",
+    "short_window": "equal rows, and the epoch's last window has 2 micro-batches of the 4",
+    "masked": "equal rows, and one micro-batch has no target",
+}
+
+# Each head's auto class, and the part of its mapping's name between MODEL_FOR_ and _MAPPING_NAMES.
+HEADS = {
+    "seq2seq-lm": ("AutoModelForSeq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM"),
+    "causal-lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "sequence-classification": ("AutoModelForSequenceClassification", "SEQUENCE_CLASSIFICATION"),
+    "token-classification": ("AutoModelForTokenClassification", "TOKEN_CLASSIFICATION"),
+    "masked-lm": ("AutoModelForMaskedLM", "MASKED_LM"),
+    "question-answering": ("AutoModelForQuestionAnswering", "QUESTION_ANSWERING"),
+    "image-classification": ("AutoModelForImageClassification", "IMAGE_CLASSIFICATION"),
+}
+
+DEFAULT_MODELS = {
+    "llama": "causal-lm",
+    "gpt2": "causal-lm",
+    "mixtral": "causal-lm",
+    "t5": "seq2seq-lm",
+    "bert": "sequence-classification",
+    "distilbert": "token-classification",
+    "roberta": "masked-lm",
+    "vit": "image-classification",
+}
+
+# Checks of the rows alone. They do not depend on the model, so each framework gets them once.
+ODD_ROWS, OUT_OF_MEMORY = "odd_rows", "out_of_memory"
+ODD_COUNT = 15
+OOM_MICRO_BATCH, OOM_K, OOM_LIMIT = 16, 2, 4
+
+ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DS_ACCELERATOR": "cpu",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+}

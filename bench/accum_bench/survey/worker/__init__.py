@@ -1,0 +1,1 @@
+"""What runs under torchrun. It needs only torch, transformers and the framework."""
