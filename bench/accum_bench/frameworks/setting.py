@@ -38,7 +38,7 @@ def make_rows(model: Any, head: str, scenario: str, n: int = 0) -> list[Batch]:
     batch = {"input_ids": ids, "attention_mask": real.long()}
     classes = torch.randint(CLASSES, (n, WIDTH))
     if head == "image-classification":
-        shape = getattr(model.config, "num_channels", 3), 32, 32
+        shape = getattr(model.config, "num_channels", 3), 64, 64
         batch = {"pixel_values": torch.randn(n, *shape), "labels": classes[:, 0]}
     elif head == "sequence-classification":
         batch["labels"] = classes[:, 0]

@@ -19,7 +19,7 @@ def training_loop(row: Any, workload: Workload) -> str:
     if row.strategy == TUNED:
         strategy, objective = "fused", "causal_lm(chunked_head=True)"
         names.append("split_by_tokens")
-        own = f", rank=rank, ranks={row.ranks}" * (row.ranks > 1)
+        own = f", rank=rank, ranks={row.ranks}" * bool(row.ranks > 1)
         window = f"split_by_tokens(collate(rows), {size * workload.max_length}{own})"
     elif row.strategy == FULL_BATCH:
         window = "[collate(rows)]" if is_text else "[batch]"

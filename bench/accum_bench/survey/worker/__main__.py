@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import sys
 import threading
 import traceback
@@ -59,7 +60,7 @@ def _fields(framework: str, task: dict[str, Any]) -> Fields:
         return built | {"status": "crash", "explanation": str(error)}
     except Exception as error:
         traceback.print_exc()
-        return {"status": "skipped", "explanation": f"The oracle cannot run it: {quote(error)}"}
+        return {"status": "skipped", "explanation": f"The oracle cannot run it: {_said(error)}"}
 
 
 @lru_cache(maxsize=1)
@@ -68,7 +69,11 @@ def _reference(model: str) -> Reference | str:
         return Reference(*json.loads(model))
     except Exception as error:  # each architecture has its own ways to refuse a tiny config
         traceback.print_exc()
-        return f"No tiny model of it runs: {quote(error)}"
+        return f"No tiny model of it runs: {_said(error)}"
+
+
+def _said(error: Exception) -> str:
+    return re.sub(r" \(\w+\.py, line \d+\)$", "", quote(error))
 
 
 if __name__ == "__main__":

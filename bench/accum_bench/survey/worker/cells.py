@@ -89,7 +89,7 @@ class Cell:
     def _work_around(self) -> Fields:
         """The first that passes the same check, on the same rows."""
         for name in catalogue.FRAMEWORKS[self._framework].workarounds:
-            if name == "shifted_count" and self._reference.head != "causal-lm":
+            if name == "shifted_count" and not self._reference.shifts:
                 continue
             module = importlib.import_module(f"accum_bench.frameworks.workarounds.{name}")
             mended = partial(

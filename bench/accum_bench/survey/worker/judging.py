@@ -63,6 +63,7 @@ def name_cause(
     if not same(observed, right, _FIT) and (factor := multiple(observed, right, _FIT / 10)):
         return Finding("wrong_scale", f"The direction is right, and the size is × {factor:.4g}.")
     coupled = "rows interact in this model, so no weighting of micro-batches is exact."
+    is_named = finding is not None and finding.cause in _OF_WHOLE_MICRO_BATCHES
     if not is_named:  # a wrong weighting that dwarfs the interaction is the thing to mend first
         gap = ((observed - right).norm() / observed.norm()).item()
         finding = _by_weights(Sample(columns, observed, min(gap / 10, 0.05)))
@@ -82,7 +83,7 @@ def columns_of(reference: Reference, rows: list[Batch], window: Window) -> list[
             piece = [rows[number] for number in numbers]
             count = float(reference.count(default_collate(piece)))
             gradient = count * sketch(reference.gradient(piece)).nan_to_num()
-            filled = sum(bool(reference.count(row)) for row in piece)
+            filled = sum(bool(reference.count(default_collate([row]))) for row in piece)
             columns.append(Column(rank, position, "loss", count, filled, math.nan, gradient))
     return columns
 

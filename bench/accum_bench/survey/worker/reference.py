@@ -39,13 +39,13 @@ class Reference:
             raise ValueError("its config has sizes that the survey cannot shrink")
         self.model = build_model(*recipe)
         self._twin = float64_copy(self.model)
-        self._shifts = self._ignores_the_first_label()
+        self.shifts = self._ignores_the_first_label()
         self._answers: dict[tuple[Any, ...], Answer] = {}
 
     def count(self, batch: Batch) -> Tensor:
         if "labels" not in batch:
             return (batch["start_positions"] < WIDTH).sum()
-        return (batch["labels"][..., int(self._shifts) :] != -100).sum()
+        return (batch["labels"][..., int(self.shifts) :] != -100).sum()
 
     def answer(self, scenario: str, rows: list[Batch]) -> Answer:
         if (key := (scenario, len(rows))) not in self._answers:
@@ -89,7 +89,7 @@ class Reference:
             return found
 
         whole = loss()
-        if self.head != "causal-lm":
+        if self.head not in ("causal-lm", "seq2seq-lm"):
             return False
         labels = batch["labels"].clone()
         labels[:, 0] = -100

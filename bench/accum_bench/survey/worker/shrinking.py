@@ -21,9 +21,10 @@ _SIZES: list[tuple[str, int]] = [
     (r".*(intermediate|ffn|ff|inner|mlp).*_(size|dim)(_mlp)?|d_ff|n_inner|d_inner|dff", 48),
     (r".*(hidden|embed|embedding|proj)_(size|dim)|d_model|n_embd|dim|emb_dim|hidden_dim", 32),
     (r"max_(position_embeddings|seq_len)|n_positions|n_ctx", 64),
-    (r"image_size", 32),
+    (r".*(chunk_size|d_state|state_size)", 8),
 ]
 _LISTS = {"depths": 1, "hidden_sizes": 32, "embed_dims": 32, "num_heads": 2}
+_OFTEN_UNSET = {"head_dim": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2}
 _MARKS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 0}
 _RANDOM = re.compile(r"drop|jitter|noise")
 _UNWANTED = re.compile(
@@ -60,7 +61,13 @@ def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
         if not _UNWANTED.fullmatch(name)
     }
     if isinstance(config.get("patch_size"), int) and "depths" not in config:
-        tiny["patch_size"] = 8
+        tiny["patch_size"] = 16
+    if isinstance(config.get("image_size"), int):
+        tiny["image_size"] = 64
+    if isinstance(config.get("window_size"), int) and "depths" in config:
+        tiny["window_size"] = 2
+    if config.get("is_encoder_decoder"):
+        tiny["decoder_start_token_id"] = 0
     if "qk_rope_head_dim" in config and "head_dim" in config:
         tiny["head_dim"] = tiny["qk_rope_head_dim"]
     return tiny
@@ -71,6 +78,8 @@ def _value(name: str, value: Any, depths: list[Any]) -> Any:
         return _MARKS[name]
     if name in ("output_router_logits", "use_cache"):  # the first turns the balance loss on
         return name == "output_router_logits"
+    if name in _OFTEN_UNSET and value is None:
+        return _OFTEN_UNSET[name]
     if isinstance(value, dict):
         return _shrunk(value) if name.endswith("config") else value
     if isinstance(value, float):
