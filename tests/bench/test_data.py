@@ -1,8 +1,8 @@
 from statistics import mean, pstdev
 
 from accum_bench.data.corpus import draw
-from accum_bench.data.examples import Example
 from accum_bench.data.docstrings import read_docstrings
+from accum_bench.data.examples import Example
 from accum_bench.data.rows import Row, encode
 from accum_bench.data.tokenizer import WordTokenizer
 from accum_bench.worker.entrants import Entrant

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
 from accum_bench.suite import load_suite
 from accum_bench.workloads import huggingface
@@ -41,7 +42,7 @@ def test_a_folder_brings_its_weights_and_its_tokenizer(tmp_path, prepare):
     assert prepared.workload.name == "my model on rows.jsonl"
     assert prepared.workload.pretrained
     assert prepared.workload.parameters == model.num_parameters()
-    assert prepared.recipe.rows[0] == ([0, 2, 3, *[2, 3] * 50][:64], 3)  # it has 64 positions
+    assert prepared.recipe.rows[0] == Row([0, *[2, 3] * 50][:64], 3)  # it has 64 positions
     assert torch.equal(huggingface.load_model(str(folder)).lm_head.weight, model.lm_head.weight)
 
 

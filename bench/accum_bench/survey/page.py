@@ -101,7 +101,6 @@ def _blocks(survey: records.Survey, frame: pd.DataFrame) -> dict[tuple[int, int]
         )
     for block in blocks.values():
         verdicts = dict.fromkeys(line["verdict"] for line in block["lines"])
-
         block["in_short"] = ", ".join(verdicts)
     return blocks
 

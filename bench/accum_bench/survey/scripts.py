@@ -4,6 +4,7 @@ import ast
 import pprint
 import re
 import textwrap
+from collections import defaultdict
 from importlib import resources
 
 from accum_bench.survey.catalogue import ENVIRONMENT, FRAMEWORKS, HEADS
@@ -108,7 +109,15 @@ def _imports_in(source: str) -> list[ast.Import | ast.ImportFrom]:
 
 
 def _in_order(imports: list[str]) -> str:
-    return "\n".join(sorted(set(imports), key=lambda line: (line.startswith("from"), line)))
+    plain, names = set(), defaultdict[str, set[str]](set)
+    for line in imports:
+        start, _, imported = line.partition(" import ")
+        if imported:
+            names[start] |= set(imported.split(", "))
+        else:
+            plain.add(line)
+    joined = [f"{start} import {', '.join(sorted(each))}" for start, each in names.items()]
+    return "\n".join(sorted(plain) + sorted(joined))
 
 
 def _literal(settings: object) -> str:
