@@ -1,3 +1,4 @@
+import tempfile
 from typing import Any
 
 import transformers
@@ -7,7 +8,7 @@ from accum_bench.frameworks.setting import RANKS, Batch, Run, weights_of
 
 def arguments(run: Run, retry: bool) -> dict[str, Any]:
     return {
-        "output_dir": "unused",
+        "output_dir": tempfile.gettempdir(),  # nothing is saved
         "per_device_train_batch_size": run.micro_batch,
         "gradient_accumulation_steps": run.k,
         "num_train_epochs": run.epochs,

@@ -12,6 +12,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES='', DS_ACCELERATOR='cpu', HF_HUB_DISABLE_
 
 import copy
 import sys
+import tempfile
 import torch
 import transformers
 from collections.abc import Callable
@@ -127,7 +128,7 @@ def weights_of(model: nn.Module) -> Batch:
 
 def arguments(run: Run, retry: bool) -> dict[str, Any]:
     return {
-        "output_dir": "unused",
+        "output_dir": tempfile.gettempdir(),  # nothing is saved
         "per_device_train_batch_size": run.micro_batch,
         "gradient_accumulation_steps": run.k,
         "num_train_epochs": run.epochs,
