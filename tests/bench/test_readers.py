@@ -140,6 +140,7 @@ def test_other_columns_are_named(tmp_path):
         ("a.jsonl", "\n", "holds no rows"),
         ("a.csv", 'text\n"a\nb"\nc,d\n', "line 4: 2 cells, where the header has 1"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: a cell starts with"),
+        ("a.tsv", "x\ty\na, b, c, d\te\n", r"line 1: has the fields \['x', 'y'\]"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
         ("a.jsonl", '{"messages": [{"role": "asistant", "content": "a"}]}', "mean 'assistant'"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "2 input_ids, but 1 in labels"),

@@ -69,7 +69,7 @@ def verify(
     ] = 30,
     json_file: JsonFile = None,
 ) -> None:
-    """Check a strategy against the full batch on generated cases, and say why it fails."""
+    """Check a strategy on generated cases. If it fails, say why."""
     from accum_bench.cli.verify import Request, verify_strategy
 
     request = Request(
@@ -113,7 +113,7 @@ def audit(
     timeout: Annotated[float, option("SECONDS", "The limit for each run. Left out: 600.")] = 600,
     json_file: JsonFile = None,
 ) -> None:
-    """Run an unmodified script as one full batch and as an accumulated one, and compare."""
+    """Check an unmodified script. It is run as one full batch and as an accumulated one."""
     from accum_bench.audit.request import Request
     from accum_bench.cli.audit import audit_script
 
@@ -149,7 +149,7 @@ def plan(
     timeout: Annotated[float | None, option("SECONDS", "The limit for one step.")] = None,
     json_file: JsonFile = None,
 ) -> None:
-    """Measure the ways to split a batch, and give the fastest exact one that fits."""
+    """Find the fastest exact split of a batch that fits in memory."""
     from accum_bench.cli.plan import plan_split
 
     options = {
@@ -189,7 +189,7 @@ def compare(
         float, option("PERCENT", "A smaller slowdown or growth of memory passes. Left out: 10.")
     ] = 10,
 ) -> None:
-    """Exit with 1 if a verdict got worse, or a step got measurably slower or larger."""
+    """Find regressions. Exit with 1 on a worse verdict, or a measurably slower or larger step."""
     from accum_bench.cli.compare import compare_folders
 
     raise typer.Exit(compare_folders(old, new, threshold))

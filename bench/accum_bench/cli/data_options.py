@@ -34,7 +34,7 @@ def data(
     micro_batch: Annotated[int, option("ROWS", "Rows in a micro-batch. Left out: 4.")] = 4,
     json_file: JsonFile = None,
 ) -> None:
-    """Show how a data file is read, its lengths, its padding, and how naive would weight it."""
+    """Show how a data file is read, its padding and naive's weights."""
     from accum_bench.cli.data import describe_file
 
     options = {

@@ -91,9 +91,7 @@ def _installed(entrants: list[str]) -> dict[str, str]:
     peers = [ENTRANTS[name].framework for name in entrants if ENTRANTS[name].is_peer]
     for package in ("transformers", *peers):
         if importlib.util.find_spec(package) is None:
-            raise InputError(
-                f'{package} is missing: run pip install ".[frameworks]" in the checkout.'
-            )
+            raise InputError(f'{package} is missing: run pip install "accum-bench[frameworks]".')
     return {package: metadata.version(package) for package in peers}
 
 

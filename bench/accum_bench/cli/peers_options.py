@@ -44,7 +44,7 @@ def peers(
     repeats: Annotated[int | None, option("N", "Rounds. Left out: 4.")] = None,
     timeout: Annotated[float | None, option("SECONDS", "The limit for one turn.")] = None,
 ) -> None:
-    """Time Trainer, TRL, Accelerate and Lightning beside our strategies, each with its verdict."""
+    """Time Trainer, TRL, Accelerate and Lightning beside ours."""
     from accum_bench.cli.folder import Output
     from accum_bench.cli.peers import race_peers
 

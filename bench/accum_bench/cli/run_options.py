@@ -109,7 +109,7 @@ def run(
     rdzv_conf: Annotated[str | None, _of_torchrun("rdzv-conf", "KEY=VALUE")] = None,
     local_addr: Annotated[str | None, _of_torchrun("local-addr", "HOST")] = None,
 ) -> None:
-    """Verify and measure each configuration under torchrun, then write the report.
+    """Verify and measure strategies under torchrun, and write a report.
 
     Options override the suite. Repeat one to sweep its values.
     """

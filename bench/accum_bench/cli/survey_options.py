@@ -32,7 +32,7 @@ def survey(
     ] = None,
     timeout: Annotated[float, option("SECONDS", "The limit for one cell. Left out: 120.")] = 120,
 ) -> None:
-    """Check the installed frameworks against the float64 oracle, on tiny models.
+    """Check the installed frameworks' accumulation, on tiny models.
 
     Options narrow the survey, and can be repeated.
     """

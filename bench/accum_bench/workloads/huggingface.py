@@ -1,5 +1,6 @@
 """Models and tokenizers from transformers: a hub name, a folder or a config.json."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -130,10 +131,11 @@ def import_transformers() -> Any:
         import transformers
     except ImportError as error:
         raise InputError(
-            '--model and --tokenizer need transformers: run pip install ".[hf]" in the checkout.'
+            '--model and --tokenizer need transformers: run pip install "accum-bench[hf]".'
         ) from error
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it tells of every retry
     return transformers
 
 

@@ -42,7 +42,9 @@ def _find_header(
         for delimiter in dict.fromkeys(usual + ",;\t|")
     ]
     if not (fitting := [each for each in candidates if columns.fit(each[2])]):
-        place, _, cells = max(candidates, key=lambda each: (each[0] < 5, len(each[2])))
+        # To say what was found: the first line with columns, at the file's own delimiter if any.
+        split = [each for each in candidates if each[0] < 5 and len(each[2]) > 1] or candidates
+        place, _, cells = min(split, key=lambda each: (each[0], each[1] != usual, -len(each[2])))
         raise BrokenFileError(top[place][0], columns.mismatch(cells))
     if sum(bool(cell.strip()) for cell in fitting[0][2]) == 1:
         wider = (e for e in fitting if sum(plain_name(c) in columns.wanted for c in e[2]) > 1)
