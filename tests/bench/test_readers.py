@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import tracemalloc
+from itertools import count
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -150,7 +151,7 @@ def test_other_columns_are_named(tmp_path):
         ("a.xlsx", b"PK\x03\x04", "a spreadsheet"),
         ("a.dat", "a b", "does not tell its format"),
     ],
-    ids=range(22),
+    ids=count(),
 )
 def test_broken_files_are_named(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
