@@ -42,7 +42,7 @@ def measure(out: Path, runs: int) -> None:
                 [sys.executable, "-m", "accum_bench", *RUN.split(), "--out", "out"],
                 cwd=folder,
                 env=os.environ | {"SLOWDOWN": str(PLANTED * is_slow)},
-                stdout=subprocess.DEVNULL,
+                capture_output=True,
                 check=True,
             )
             kept.mkdir(parents=True)

@@ -24,6 +24,9 @@ WORKER = "accum_bench.worker"
 
 _POLL_S = 0.25
 _LEAST_SET_UP_S = 120  # a short --timeout is meant for steps, not for importing torch
+# Configurations share a process. Left alone, glibc returns what one of them freed, and in some
+# launches the next pays for the page faults. 32 MiB is where its own threshold ends up.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 # On a CPU, running out of memory is a plain RuntimeError or an abort, so the text has to tell.
 OUT_OF_MEMORY = re.compile(
     r"^.*(MemoryError|out of memory|can(no|')t allocate memory|could not create a primitive"
@@ -97,7 +100,8 @@ def launch(
 ) -> Breakdown | None:
     """Calls `on_progress` after set-up and after each task. Returns why it ended early, if so."""
     local_ranks = job.ranks // job.nodes
-    environment = torchrun_environment(max(1, usable_cores() // local_ranks), placement)
+    threads = max(1, usable_cores() // local_ranks)
+    environment = _STEADY_HEAP | torchrun_environment(threads, placement)
     environment["HF_HUB_OFFLINE"] = "1"  # everything was downloaded before the first launch
     with tempfile.TemporaryDirectory(prefix="accum-bench-") as name:
         folder = Path(name)

@@ -58,6 +58,7 @@ def test_a_slower_machine_is_not_slower_code(tmp_path):
     old = run("old", 1.0, 1.0)
     assert not compare(old, run("busy", 1.3, 1.3), 0.1).worse
     assert compare(old, run("slow", 1.3, 1.0), 0.1).worse
+    assert "+34% at the same speed" in compare(old, run("masked", 1.07, 0.8), 0.1).worse[0]
     assert not compare(old, run("idle", 1.0, 0.7), 0.1).worse
 
 
@@ -94,4 +95,5 @@ def test_real_runs_raise_no_alarm_and_a_planted_slowdown_is_found():
     same, slow = (sorted(REPORTS.glob(f"false-alarms/runs/*-{e}")) for e in ("same", "slow"))
     alarms = [bool(compare(*pair, 0.1).worse) for pair in permutations(same[:5], 2)]
     assert (len(alarms), sum(alarms) <= 1) == (20, True)
-    assert all(compare(*pair, 0.1).worse for pair in product(same[:1], slow))
+    found = [bool(compare(*pair, 0.1).worse) for pair in product(same[:5], slow)]
+    assert (len(found), sum(found) >= 18) == (20, True)

@@ -196,12 +196,10 @@ def _speed(timings: list[Timing], steps: int) -> dict[str, Any]:
     step = estimate(list(seconds.values()))
     return {
         "seconds": seconds,
-        "yardsticks": [
-            each.yardstick_seconds
-            for own in complete.values()
-            for each in own
-            if each.yardstick_seconds
-        ],
+        "yardsticks": {
+            repeat: [each.yardstick_seconds for each in own if each.yardstick_seconds]
+            for repeat, own in complete.items()
+        },
         "launches": len(seconds),
         "threads": timings[0].threads,
         "step_ms": 1000 * step.value,
