@@ -57,7 +57,7 @@ def compare_speed(pairs: Pairs, threshold: float, changes: Changes) -> None:
 
 def _without_the_machine(pairs: Pairs) -> dict[str, list[list[float]]]:
     """For each side, the logarithm of each launch's step ÷ its yardstick, where both have one."""
-    readings = defaultdict(list)
+    readings = defaultdict[object, list[float]](list)
     measured = {name for name, pair in pairs.items() if all(map(_has_yardsticks, pair))}
     for name in measured:
         for side, row in enumerate(pairs[name]):
