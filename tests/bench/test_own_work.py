@@ -44,7 +44,7 @@ def test_two_nodes_shard_a_users_workload_and_the_first_writes_the_report(tmp_pa
         first = accum_bench(tmp_path, f"{arguments} --node-rank 0 --out first")
         assert (first.returncode, second.wait(60)) == (0, 0), first.stderr
     assert [each.name for each in tmp_path.iterdir()] == ["first"]
-    table = pd.read_csv(tmp_path / "first/summary.csv").fillna("")
+    table = pd.read_csv(tmp_path / "first/summary.csv", keep_default_na=False)
     assert list(zip(table.sync, table.verdict, table.status, strict=True)) == [
         ("", "fail", "ok"),
         ("last", "pass", "ok"),
