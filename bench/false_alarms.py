@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -31,7 +30,7 @@ def planted(model, micro_batches, objective):
         pass
 
 
-def measure(out: Path, runs: int) -> None:
+def measure(out: Path, runs: int, repeats: int) -> None:
     """Every fourth run is slowed, so that both kinds meet the same moods of the machine."""
     for number in range(runs):
         is_slow = number % 4 == 2
@@ -39,7 +38,14 @@ def measure(out: Path, runs: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             shutil.copy(__file__, folder)
             subprocess.run(
-                [sys.executable, "-m", "accum_bench", *RUN.split(), "--out", "out"],
+                [
+                    sys.executable,
+                    "-m",
+                    "accum_bench",
+                    *RUN.split(),
+                    f"--repeats={repeats}",
+                    "--out=out",
+                ],
                 cwd=folder,
                 env=os.environ | {"SLOWDOWN": str(PLANTED * is_slow)},
                 capture_output=True,
@@ -52,18 +58,21 @@ def measure(out: Path, runs: int) -> None:
 def page(out: Path) -> str:
     same, slow = (sorted(out.glob(f"runs/*-{kind}")) for kind in ("same", "slow"))
     alarms = [bool(compare(*pair, 0.1).worse) for pair in permutations(same, 2)]
-    found = [
-        any("planted" in line for line in compare(*pair, 0.1).worse) for pair in product(same, slow)
-    ]
-    environment = store.load(same[0]).header.environment
-    command = shlex.join(["nox", "-s", "false_alarms", "--", "--runs", str(len(same + slow))])
+    slowed = [compare(*pair, 0.1) for pair in product(same, slow)]
+    missed = [each for each in slowed if not any("planted" in line for line in each.worse)]
+    warned = sum(any("could go unseen" in line for line in each.warnings) for each in missed)
+    header = store.load(same[0]).header
+    environment, repeats = header.environment, header.repeats
+    command = f"nox -s false_alarms -- --runs {len(same + slow)} --repeats {repeats}"
     return (
         "# How far `compare` can be trusted\n\n| comparisons | flagged |\n|---|---|\n"
         f"| identical code | {sum(alarms)} of {len(alarms)} |\n"
-        f"| one strategy of three made {PLANTED:.0%} slower | {sum(found)} of {len(found)} |\n\n"
+        f"| one strategy of three made {PLANTED:.0%} slower | {len(slowed) - len(missed)} of "
+        f"{len(slowed)} |\n\nOf the {len(missed)} misses, {warned} warned that the launches vary "
+        "too much to show a slowdown at the threshold.\n\n"
         f"These are all pairs of {len(same)} unchanged runs, in both orders, and of those with "
         f"{len(slow)} slowed runs. Pairs share runs, so they are not independent. Each run is "
-        f"`accum-bench {RUN}`, with the default 3 launches of 3 steps, and `compare` has its "
+        f"`accum-bench {RUN}`, with {repeats} launches of 3 steps, and `compare` has its "
         f"default threshold. The slowed strategy spins for {PLANTED:.0%} of its own time.\n\n"
         f"```sh\n{command}\n```\n\n{describe_hardware(environment)}; torch "
         f"{environment.versions['torch']}. The raw results are in [runs](runs).\n"
@@ -74,11 +83,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/false-alarms"))
     parser.add_argument("--runs", type=int, default=16)
+    parser.add_argument("--repeats", type=int, default=3, help="launches in a run")
     parser.add_argument("--redraw", action="store_true", help="use the runs that --out holds")
     options = parser.parse_args()
     if not options.redraw:
         store.require_unused(options.out)
-        measure(options.out, options.runs)
+        measure(options.out, options.runs, options.repeats)
     text = page(options.out)
     (options.out / "README.md").write_text(text, encoding="utf-8")
     print(text)
