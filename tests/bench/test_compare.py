@@ -91,9 +91,18 @@ def test_results_of_other_commands_are_refused():
         compare(REPORTS / "survey", REPORTS / "peers", 0.1)
 
 
-def test_real_runs_raise_no_alarm_and_a_planted_slowdown_is_found():
-    same, slow = (sorted(REPORTS.glob(f"false-alarms/runs/*-{e}")) for e in ("same", "slow"))
-    alarms = [bool(compare(*pair, 0.1).worse) for pair in permutations(same[:5], 2)]
+def stored_runs(report, kind):
+    return sorted(REPORTS.glob(f"{report}/runs/*-{kind}"))
+
+
+@pytest.mark.parametrize("report", ["false-alarms", "false-alarms-8"])
+def test_real_runs_raise_no_alarm(report):
+    pairs = permutations(stored_runs(report, "same")[-5:], 2)
+    alarms = [bool(compare(*pair, 0.1).worse) for pair in pairs]
     assert (len(alarms), sum(alarms) <= 1) == (20, True)
-    found = [bool(compare(*pair, 0.1).worse) for pair in product(same[:5], slow)]
-    assert (len(found), sum(found) >= 18) == (20, True)
+
+
+def test_eight_launches_find_a_planted_slowdown():
+    pairs = product(*(stored_runs("false-alarms-8", kind) for kind in ("same", "slow")))
+    found = [any("planted" in line for line in compare(*pair, 0.1).worse) for pair in pairs]
+    assert (len(found), sum(found) >= 0.9 * len(found)) == (27, True)

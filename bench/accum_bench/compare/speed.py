@@ -11,6 +11,7 @@ from accum_bench.compare.changes import Changes, Pairs
 from accum_bench.report.wording import number, plural
 
 _FALSE_ALARMS = 0.05  # for the whole comparison
+_UNSEEN_DRIFT = 0.25  # a busy machine slows a step more than the yardstick, which stays in cache
 _DRIFT_WORTH_SAYING = math.log(1.05)
 
 
@@ -34,8 +35,10 @@ def compare_speed(pairs: Pairs, threshold: float, changes: Changes) -> None:
         own, on_the_clock = fmean(new) - fmean(old), math.log(after / before)
         drifts.append(on_the_clock - own)
         noise = critical * math.sqrt(pooled * (1 / len(old) + 1 / len(new)))
+        sign = math.copysign(1, own)
+        limit = max(noise, least + _UNSEEN_DRIFT * max(0, sign * drifts[-1]))
         # The clock has to agree, so that a yardstick which moves alone makes no change.
-        if abs(own) > max(least, noise) and math.copysign(1, own) * on_the_clock > least / 2:
+        if abs(own) > limit and sign * on_the_clock > least / 2:
             line = f"{name}: step {number(before)} -> {number(after)} ms"
             line += f" ({math.expm1(on_the_clock):+.0%})"
             if abs(drifts[-1]) > _DRIFT_WORTH_SAYING:
