@@ -48,7 +48,7 @@ def measure(out: Path, runs: int, repeats: int) -> None:
                 ],
                 cwd=folder,
                 env=os.environ | {"SLOWDOWN": str(PLANTED * is_slow)},
-                capture_output=True,
+                stdout=subprocess.DEVNULL,
                 check=True,
             )
             kept.mkdir(parents=True)

@@ -11,7 +11,7 @@ from accum_bench.compare.changes import Changes, Pairs
 from accum_bench.report.wording import number, plural
 
 _FALSE_ALARMS = 0.05  # for the whole comparison
-_UNSEEN_DRIFT = 0.25  # a busy machine slows a step more than the yardstick, which stays in cache
+_UNSEEN_DRIFT = 0.25  # a busy machine slows a step more than it slows the yardstick
 _DRIFT_WORTH_SAYING = math.log(1.05)
 
 
@@ -33,22 +33,23 @@ def compare_speed(pairs: Pairs, threshold: float, changes: Changes) -> None:
     for name, (old, new) in logs.items():
         before, after = (each.step_ms for each in pairs[name])
         own, on_the_clock = fmean(new) - fmean(old), math.log(after / before)
-        drifts.append(on_the_clock - own)
+        drift = on_the_clock - own
+        drifts.append(drift)
         noise = critical * math.sqrt(pooled * (1 / len(old) + 1 / len(new)))
         sign = math.copysign(1, own)
-        limit = max(noise, least + _UNSEEN_DRIFT * max(0, sign * drifts[-1]))
+        limit = max(noise, least + _UNSEEN_DRIFT * max(0, sign * drift))
         # The clock has to agree, so that a yardstick which moves alone makes no change.
         if abs(own) > limit and sign * on_the_clock > least / 2:
             line = f"{name}: step {number(before)} -> {number(after)} ms"
             line += f" ({math.expm1(on_the_clock):+.0%})"
-            if abs(drifts[-1]) > _DRIFT_WORTH_SAYING:
+            if abs(drift) > _DRIFT_WORTH_SAYING:
                 line += f", or {math.expm1(own):+.0%} at the same speed of the machine"
             (changes.worse if own > 0 else changes.better).append(line)
         elif noise > least:
             blind.append(noise)
-    if abs(drift := fmean(drifts)) > _DRIFT_WORTH_SAYING:
+    if abs(mean_drift := fmean(drifts)) > _DRIFT_WORTH_SAYING:
         changes.warnings.append(
-            f"fixed work took {math.expm1(drift):+.0%} in NEW, so the machine's own speed "
+            f"fixed work took {math.expm1(mean_drift):+.0%} in NEW, so the machine's own speed "
             "differed. That is allowed for."
         )
     if blind:
