@@ -20,10 +20,10 @@ from accum_bench.report.wording import describe_hardware
 from accum_bench.suite import BuiltinModel
 from accum_bench.workloads.transformer import Transformer
 from accum_impls import causal_lm, split, token_normalized, with_fp32_sums
+from accum_impls.verify.comparison import distance
 from accum_impls.verify.float64 import float64_copy
-from accum_impls.verify.oracle import full_batch
+from accum_impls.verify.oracle import oracle_of
 from accum_impls.verify.precision import gradient_of
-from accum_impls.verify.tolerance import distance
 
 MICRO_BATCH, LENGTH, KS = 2, 32, (1, 4, 8, 16, 64, 256, 1024)
 PAGE = """# A running sum in bf16
@@ -68,7 +68,7 @@ def errors() -> pd.DataFrame:
     model, found = Transformer(shape).bfloat16(), {}
     for k in KS:
         batch = collate([rows[each % len(rows)] for each in range(MICRO_BATCH * k)])
-        oracle = full_batch(float64_copy(model), lambda m, b=batch: m(**b)["loss"], "fp64")
+        oracle = oracle_of(float64_copy(model), [lambda m, b=batch: m(**b)["loss"]])
         for name, strategy in SUMS.items():
             model.zero_grad()
             strategy(model, split(batch, MICRO_BATCH), causal_lm())

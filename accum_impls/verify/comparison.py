@@ -1,12 +1,24 @@
 """How a gradient differs from the oracle's: in size, in direction, and parameter by parameter."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from accum_impls.verify.precision import Gradient
-from accum_impls.verify.tolerance import Distance, ratio
+
+
+@dataclass(frozen=True)
+class Distance:
+    """The L2 distance from the oracle's gradient for each parameter, and the oracle's norm."""
+
+    by_parameter: Mapping[str, float]
+    oracle_norm: float
+
+    @property
+    def relative(self) -> float:
+        return ratio(math.hypot(*self.by_parameter.values()), self.oracle_norm)
 
 
 @dataclass(frozen=True)
@@ -62,3 +74,19 @@ def compare(gradient: Gradient, oracle: Gradient, loss_scale: float = 1) -> Comp
     errors, norms, products = torch.stack(figures).T.tolist()
     distance = Distance(dict(zip(oracle, errors, strict=True)), math.hypot(*norms))
     return Comparison(distance, dict(zip(oracle, norms, strict=True)), sum(products))
+
+
+def distance(gradient: Gradient, oracle: Gradient) -> Distance:
+    """Computed where the gradient is, while the oracle's may wait on the CPU."""
+    by_parameter, norms = {}, []
+    for name, right in oracle.items():
+        right = right.to(gradient[name].device)
+        by_parameter[name] = (gradient[name].double() - right).norm().item()
+        norms.append(right.norm().item())
+    return Distance(by_parameter, math.hypot(*norms))
+
+
+def ratio(error: float, allowed: float) -> float:
+    if error == 0:
+        return 0.0
+    return error / allowed if math.isfinite(error) and allowed > 0 else math.inf

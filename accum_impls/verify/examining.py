@@ -45,7 +45,7 @@ def _examine(subject: Subject, layouts: list[Layout], with_diagnosis: bool) -> V
             finding = diagnose(subject, seen)
         return verdict_of(finding, comparison, 10 * subject.noise)
     logic = seen[-1].observation.comparison
-    if obstacle := _obstacle_to_a_pass(subject):
+    if obstacle := _obstacle_to_a_pass(subject, seen):
         return verdict_of(obstacle, logic, 10 * subject.noise)
     layout, oracle = layouts[-1], oracles[layouts[-1]]
     if narrower:
@@ -77,13 +77,13 @@ def _watch(twin: Twin, layouts: list[Layout], oracles: dict[Layout, FullBatch]) 
 
 
 def _is_right(subject: Subject, observation: Observation) -> bool:
-    return observation.comparison.is_within(subject.negligible, subject.noise)
+    return subject.judge(observation.comparison) != "fail"
 
 
 def _narrower_than_weights(subject: Subject, widening: Widening | None) -> set[torch.dtype]:
-    finest = max(torch.finfo(p.dtype).eps for p in subject.model.parameters() if p.requires_grad)
-    requested = widening.requested if widening else set()
-    return subject.peers.agree({each for each in requested if torch.finfo(each).eps > finest})
+    return subject.peers.agree(
+        widening.narrower_than(subject.model.parameters()) if widening else set()
+    )
 
 
 def _without_oracle(subject: Subject, layout: Layout) -> Finding:
@@ -95,7 +95,7 @@ def _without_oracle(subject: Subject, layout: Layout) -> Finding:
     )
 
 
-def _obstacle_to_a_pass(subject: Subject) -> Finding | None:
+def _obstacle_to_a_pass(subject: Subject, seen: list[Seen]) -> Finding | None:
     if subject.is_random:
         return Finding(
             "randomness",
@@ -109,4 +109,13 @@ def _obstacle_to_a_pass(subject: Subject) -> Finding | None:
             f"float64 a fault of less than {percent(subject.noise)} cannot be ruled out.",
             fix="For a proof, check a version of the model that runs in float64.",
         )
+    for comparison in (each.observation.comparison for each in seen):
+        if subject.judge(comparison) == "inconclusive":
+            return Finding(
+                "poor_baseline",
+                f"In float64 the gradient is off by {percent(comparison.error)}, which is less "
+                "than fp32 could show. That is a tiny fault, or a step that stays in fp32.",
+                fix="If a denominator has an epsilon, guard only a count of zero instead, as in "
+                "count.where(count > 0, 1).",
+            )
     return None

@@ -1,6 +1,6 @@
 """A copy of a model that really computes in float64."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from accum_impls.verify.copying import copy_of
-from accum_impls.verify.intercepting import Call, Intercepting, Rewrite
+from accum_impls.verify.intercepting import Call, Intercepting, Rewrite, uncompiled
+from accum_impls.verify.randomness import without_dropout
 
 _CASTS: dict[Any, torch.dtype] = {
     Tensor.float: torch.float32,
@@ -19,6 +20,7 @@ _CASTS: dict[Any, torch.dtype] = {
     Tensor.bfloat16: torch.bfloat16,
 }
 _NARROW = frozenset(_CASTS.values())
+_REDUCTIONS = frozenset([Tensor.sum, torch.sum, Tensor.mean, torch.mean])
 _in_forward = ContextVar("in_forward", default=False)
 
 
@@ -31,6 +33,7 @@ class Widening:
 
     def __init__(self, granted: Collection[torch.dtype] = ()) -> None:
         self.requested: set[torch.dtype] = set()
+        self.dtypes: set[torch.dtype] = set()  # those that a gradient has flowed through
         self._granted, self._depth = granted, 0
 
     @contextmanager
@@ -40,6 +43,7 @@ class Widening:
         try:
             with Intercepting(self._rewrite, *others, around_backward=self.in_the_model) as mode:
                 yield mode
+            self.dtypes |= mode.dtypes
         finally:
             torch.set_default_dtype(default)
 
@@ -51,6 +55,11 @@ class Widening:
         finally:
             self._depth -= 1
 
+    def narrower_than(self, weights: Iterable[Tensor]) -> set[torch.dtype]:
+        """The dtypes that a strategy has asked for, and that round more than these weights."""
+        finest = max(torch.finfo(each.dtype).eps for each in weights if each.requires_grad)
+        return {each for each in self.requested if torch.finfo(each).eps > finest}
+
     def _rewrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if func is Tensor.view:  # with a dtype it reads the same bits anew
             return func, args, kwargs
@@ -59,7 +68,7 @@ class Widening:
         args = tuple(map(self._widen, args))
         kwargs = {name: self._widen(value) for name, value in kwargs.items()}
         if self._depth:
-            return func, *_widen_stray_tensors(func, args, kwargs)
+            return _widen_stray_tensors(func, args, kwargs)
         return func, args, kwargs
 
     def _widen(self, value: Any) -> Any:
@@ -70,6 +79,24 @@ class Widening:
             if value in self._granted:
                 return value
         return torch.float64
+
+
+@contextmanager
+def widened(widening: Widening | None = None) -> Iterator[None]:
+    """All that runs inside stays in float64, without dropout, in backward too."""
+    widening = widening or Widening()
+    with uncompiled(), widening.active(without_dropout), widening.in_the_model():
+        yield
+
+
+def counting_in_float64(count: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A sum of fp32 class weights rounds differently for each split, and meets no wider tensor."""
+
+    def wide_count(batch: Any) -> Any:
+        with Intercepting(_with_wide_arguments):
+            return count(batch)
+
+    return wide_count
 
 
 def double(model: nn.Module) -> nn.Module:
@@ -108,22 +135,31 @@ def recomputing(model: nn.Module) -> Iterator[None]:
             vars(block).pop("forward", None)
 
 
-def _widen_stray_tensors(
-    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Class weights that a loss closes over are still fp32, and many operations refuse a mix."""
-    dtypes = {each.dtype for each in (*args, *kwargs.values()) if isinstance(each, Tensor)}
+def _widen_stray_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """What a loss closes over is still fp32, such as class weights or a frozen copy of the model.
+
+    Many operations refuse a mix, and the others would round differently for each split.
+    """
+    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    dtypes = {each.dtype for each in tensors}
+    if dtypes.isdisjoint(_NARROW):
+        return func, args, kwargs
+    has_weights = any(isinstance(each, nn.Parameter) for each in tensors)
+    if torch.float64 in dtypes or has_weights or func in _REDUCTIONS:
+        return _with_wide_arguments(func, args, kwargs)
+    return func, args, kwargs
+
+
+def _with_wide_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     name = getattr(func, "__name__", "")
     writes = "out" in kwargs or (name.endswith("_") and not name.endswith("__"))
-    if torch.float64 not in dtypes or dtypes.isdisjoint(_NARROW) or writes:
-        return args, kwargs
-    if name.startswith(("__i", "__set")):
-        return args, kwargs
+    if writes or name == "__get__" or name.startswith(("__i", "__set")):
+        return func, args, kwargs
 
     def widen(value: Any) -> Any:
         return value.double() if isinstance(value, Tensor) and value.dtype in _NARROW else value
 
-    return tuple(map(widen, args)), {name: widen(value) for name, value in kwargs.items()}
+    return func, tuple(map(widen, args)), {name: widen(value) for name, value in kwargs.items()}
 
 
 def _in_float64(forward: Callable[..., Any]) -> Callable[..., Any]:

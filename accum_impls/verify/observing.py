@@ -20,6 +20,7 @@ from accum_impls.verify.errors import (
     UnusableError,
     quote,
 )
+from accum_impls.verify.float64 import counting_in_float64
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.precision import FIRST_SCALE, Gradient, autocast, gradient_of
 from accum_impls.verify.sketch import sketch
@@ -71,7 +72,8 @@ class Session:
         twin.model.zero_grad(set_to_none=self._windows % 2 == 0)
         self._windows += 1
         pieces = [twin.own(piece) for piece in layout.by_rank[subject.peers.rank]]
-        objective = Objective(self._loss, subject.objective.count)
+        count = subject.objective.count
+        objective = Objective(self._loss, counting_in_float64(count) if twin.widening else count)
         options = {}
         if subject.with_scaler:
             options["scaler"] = GradScaler(subject.device.type, init_scale=self.loss_scale)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
+from accum_impls.verify.float64 import Widening, widened
 from accum_impls.verify.precision import Gradient, Precision, autocast, gradient_left_by
 
 Loss = Callable[[nn.Module], Tensor]
@@ -18,13 +19,22 @@ class FullBatch:
     gradient: Gradient
 
 
+def oracle_of(
+    twin: nn.Module, shares: Iterable[Loss], widening: Widening | None = None
+) -> FullBatch:
+    """What every command compares with. `twin` is the model in float64, and the shares add up to
+    the whole batch's mean loss."""
+    with widened(widening):
+        return in_parts(twin, shares, "fp64")
+
+
 def full_batch(
     model: nn.Module, mean_loss: Loss, precision: Precision, *, scaled: bool = True
 ) -> FullBatch:
     """The gradient of `mean_loss(model)`, which closes over the whole batch.
 
-    On a `float64_copy`, in "fp64", this is the oracle. On the model itself it shows how far
-    plain PyTorch is from the oracle in that precision, which sets the tolerance.
+    On the model itself it shows how far plain PyTorch is from the oracle in that precision, which
+    sets the tolerance.
     """
     device = next(model.parameters()).device
     losses = []

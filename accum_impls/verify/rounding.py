@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import torch
 
-from accum_impls.verify.comparison import Comparison, compare
+from accum_impls.verify import policy
+from accum_impls.verify.comparison import Comparison, Distance, compare
 from accum_impls.verify.faults import Finding
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.observing import Session
 from accum_impls.verify.oracle import FullBatch
+from accum_impls.verify.policy import accumulator_used, tolerance_used
 from accum_impls.verify.precision import Precision, coarsest
 from accum_impls.verify.subject import Subject
-from accum_impls.verify.tolerance import USABLE_BASELINE, Distance, accumulator_used, tolerance_used
 from accum_impls.verify.verdict import Verdict, percent, verdict_of, with_figures
 
 _FLOAT64_ROUNDING = 1e-12
@@ -38,7 +39,7 @@ def judge_rounding(
         # Mixed precision of the strategy's or the wrapper's own is a choice, and no fault.
         del twin
         return _in_mixed_precision(subject, layout, oracle, logic, observed, computed_in)
-    if not baseline.relative <= USABLE_BASELINE:
+    if not policy.is_usable(baseline.relative):
         explanation = (
             f"The logic is exact, but in {precision} the full batch itself is off by "
             f"{percent(baseline.relative)}, so rounding cannot be judged."
@@ -53,13 +54,11 @@ def judge_rounding(
         del twin
         twin = subject.as_it_is()
         plain = _distance_of(subject, lambda: twin.summed_over(layout.micro_batches), oracle)
-        # One ReLU or routing decision that rounds the other way in a smaller batch can put correct
-        # code past the tolerance. It does the same to plain PyTorch on the same micro-batches.
-        if plain.relative <= USABLE_BASELINE:
+        if policy.is_usable(plain.relative):
             used = min(used, tolerance_used(observed.distance, plain, precision, accepted))
         if sums_in_16_bits:
             used = max(used, accumulator_used(observed.distance, [baseline, plain]))
-    if used <= 1:
+    if policy.judge_rounding(used, baseline.relative, has_second_baseline=True).verdict == "pass":
         return _passed(logic, observed, precision, used)
     if subject.autocast_around_window and subject.autocast != "fp32" and subject.wrap:
         del twin
@@ -87,7 +86,7 @@ def _in_mixed_precision(
     note = (
         f"The strategy or the wrapper runs the model in {precision}, so autocast is the baseline."
     )
-    if used <= 1 and baseline.relative <= USABLE_BASELINE:
+    if policy.judge_rounding(used, baseline.relative).verdict == "pass":
         return replace(_passed(logic, observed, precision, used), notes=(note,))
     explanation = (
         f"The logic is exact. In {precision} it is off by {percent(observed.error)}, and the "

@@ -1,7 +1,6 @@
 """What is under examination, and the conditions under which its model is run."""
 
 import gc
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,15 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from accum_impls.objective import Objective
+from accum_impls.verify import policy
 from accum_impls.verify.calling import Strategy, counts_in, sums_in
+from accum_impls.verify.comparison import Comparison
 from accum_impls.verify.copying import copy_of, copy_of_batch
 from accum_impls.verify.errors import NOT_THE_COPY, UnusableError, blaming
-from accum_impls.verify.float64 import Widening, double
-from accum_impls.verify.intercepting import Call, Intercepting
+from accum_impls.verify.float64 import Widening, counting_in_float64, double
+from accum_impls.verify.intercepting import Call, Intercepting, uncompiled
 from accum_impls.verify.layout import Layout
-from accum_impls.verify.oracle import FullBatch, Loss, in_parts
+from accum_impls.verify.oracle import FullBatch, Loss, in_parts, oracle_of
 from accum_impls.verify.peers import Peers
-from accum_impls.verify.precision import UNIT_ROUNDOFF, Precision, coarsest
+from accum_impls.verify.precision import Precision, coarsest
 from accum_impls.verify.randomness import reseed, switch_off_dropout, without_dropout
 
 Reference = Callable[[Any, Any], Tensor]
@@ -41,6 +42,7 @@ class Subject:
     autocast: Precision = "fp32"  # "bf16" or "fp16" if it is on
     autocast_around_window: bool = False  # and not around each forward pass
     with_scaler: bool = False
+    epsilon_at: float | None = None  # the smallest count, if an epsilon beside it is to pass
     # What `check` finds out by trying the model.
     is_random: bool = False
     without_float64: Precision | None = None  # the precision that has to serve instead
@@ -56,19 +58,25 @@ class Subject:
     @property
     def noise(self) -> float:
         """The relative difference that rounding alone can make when logic is judged."""
-        if self.without_float64 is None:
-            return 1e-10
-        return max(1e-4, 16 * UNIT_ROUNDOFF[self.without_float64])
+        return policy.noise_in(self.without_float64 or "fp64")
 
-    @property
-    def negligible(self) -> float:
-        """An epsilon in a denominator is no fault, as long as fp32 could hardly show it."""
-        return self.noise if self.weight_precision == "fp64" else max(self.noise, 1e-6)
+    def judge(self, comparison: Comparison) -> policy.Ruling:
+        """On the logic alone."""
+        if self.without_float64:
+            return "inconclusive" if comparison.is_within(self.noise, self.noise) else "fail"
+        is_wide = self.weight_precision == "fp64"
+        if self.epsilon_at and policy.is_only_an_epsilon(
+            comparison, self.epsilon_at, is_float64_model=is_wide
+        ):
+            return "pass"
+        worst = policy.worst_error(comparison)
+        return policy.judge_logic(comparison.error, worst, is_float64_model=is_wide).verdict
 
     def counts(self, batches: list[Any]) -> dict[str, float]:
         total: Counter[str] = Counter()
+        count = counting_in_float64(self.objective.count)
         for batch in batches:
-            total.update(counts_in(self.objective.count(copy_of_batch(batch, float64=True))))
+            total.update(counts_in(count(copy_of_batch(batch, float64=True))))
         return dict(total)
 
     def for_logic(self) -> "Twin":
@@ -98,16 +106,17 @@ class Twin:
     @contextmanager
     def running(self) -> Iterator[None]:
         rewrites = without_dropout, self._refuse_the_original
-        with ExitStack() as stack:
-            stack.enter_context(torch.enable_grad())
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.callback(torch.clear_autocast_cache)
-            mode = stack.enter_context(
-                self.widening.active(*rewrites) if self.widening else Intercepting(*rewrites)
-            )
+        intercepting = self.widening.active if self.widening else Intercepting
+        with self._in_use(), uncompiled(), intercepting(*rewrites) as mode:
             yield
             self.dtypes |= mode.dtypes
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            stack.callback(torch.clear_autocast_cache)
+            yield
 
     def own(self, batch: Any) -> Any:
         return copy_of_batch(batch, float64=self.widening is not None)
@@ -142,6 +151,11 @@ class Twin:
         return loss
 
     def gradient(self, shares: list[Loss]) -> FullBatch:
+        if self.widening:
+            with self._in_use():
+                result = oracle_of(self.model, shares, self.widening)
+            self.dtypes |= self.widening.dtypes
+            return result
         with self.running():
             return in_parts(self.model, shares, self.autocast, scaled=self.subject.with_scaler)
 

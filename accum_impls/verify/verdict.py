@@ -6,7 +6,7 @@ from typing import Any
 
 from accum_impls.verify.comparison import Comparison
 from accum_impls.verify.faults import FIXES, Finding, Weight
-from accum_impls.verify.tolerance import Ruling
+from accum_impls.verify.policy import Ruling
 
 _MOST_WEIGHTS_SHOWN = 12
 _UNDECIDED = ("different_samples", "randomness", "poor_baseline")

@@ -129,6 +129,7 @@ class LogicCheck(Frozen):
     kind: Literal["logic"] = "logic"
     configuration: int
     error: float
+    worst_error: float = 0  # of one parameter, against its own gradient
 
 
 class RoundingCheck(Frozen):
@@ -139,6 +140,7 @@ class RoundingCheck(Frozen):
     error: float | None
     baseline_error: float | None
     tolerance_used: float | None
+    has_second_baseline: bool = False  # plain PyTorch on the same micro-batches
     collectives: int
     collective_bytes: int
     pieces_by_rank: list[list[Piece]]
@@ -199,6 +201,7 @@ class EpochCheck(Frozen):
     error: float
     baseline_error: float
     tolerance_used: float
+    is_reweighted: bool | None = None  # whether other weights for the rows explain the error
     allocated: int
 
 

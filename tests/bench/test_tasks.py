@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accum_bench.worker.widening import widening
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,7 +10,6 @@ from accum_bench.catalogue import TASKS
 from accum_bench.data.rows import Row
 from accum_bench.suite import BuiltinModel
 from accum_bench.worker.placing import placed
-from accum_bench.worker.widening import widening
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import fused, grad_cached, naive, split, token_normalized
 from accum_impls.batches import take_rows

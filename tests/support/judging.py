@@ -9,12 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import accum_impls
 from accum_impls import Objective
+from accum_impls.verify.comparison import distance
 from accum_impls.verify.float64 import float64_copy
 from accum_impls.verify.generated.losses import mean_cross_entropy
 from accum_impls.verify.generated.toy import ToyLM, make_batch
 from accum_impls.verify.oracle import full_batch
+from accum_impls.verify.policy import judge_logic, judge_rounding, tolerance_used
 from accum_impls.verify.precision import UNIT_ROUNDOFF, autocast, gradient_left_by
-from accum_impls.verify.tolerance import distance, judge, tolerance_used
 from tests.support.objectives import objective_and_reference
 
 
@@ -49,7 +50,8 @@ def run_case(case, strategy_name, device, token_budget=None):
     float64_distance, float64_loss = _run(case, strategy, twin, pieces, objective, "fp64", oracle)
     observed, loss = _run(case, strategy, model, pieces, objective, case.precision, oracle)
     used = tolerance_used(observed, baseline, case.precision)
-    verdict, _ = judge(float64_distance.relative, used, baseline.relative)
+    verdict = judge_logic(float64_distance.relative).verdict
+    verdict = judge_rounding(used, baseline.relative).verdict if verdict == "pass" else verdict
     return Outcome(float64_distance.relative, used, verdict, float64_loss, loss, oracle.loss)
 
 

@@ -7,16 +7,17 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from accum_bench.worker.widening import widening
 from hypothesis import strategies as st
 
 from accum_bench.worker.spreading import spread
-from accum_bench.worker.widening import widening
 from accum_impls import causal_lm, fused, split_by_tokens
+from accum_impls.verify.comparison import distance
 from accum_impls.verify.float64 import float64_copy
 from accum_impls.verify.generated.toy import make_batch
 from accum_impls.verify.oracle import full_batch
+from accum_impls.verify.policy import tolerance_used
 from accum_impls.verify.precision import autocast, gradient_left_by
-from accum_impls.verify.tolerance import distance, tolerance_used
 from tests.support.cases import any_row
 from tests.support.pretrained import tiny_model
 

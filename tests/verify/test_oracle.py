@@ -1,14 +1,12 @@
-import math
-
 import pytest
 import torch
 from torch import nn
 
+from accum_impls.verify.comparison import distance
 from accum_impls.verify.float64 import float64_copy, recomputing
 from accum_impls.verify.generated.losses import mean_cross_entropy
 from accum_impls.verify.generated.toy import ToyLM, make_batch
 from accum_impls.verify.oracle import full_batch
-from accum_impls.verify.tolerance import Distance, distance, judge, tolerance_used
 from tests.support.toy import RAGGED
 
 
@@ -57,34 +55,3 @@ def test_fp16_lowers_its_scale_until_nothing_overflows():
     x = torch.full((1, 1), 100.0)
     result = full_batch(nn.Linear(1, 1), lambda m: m(x).float().sum(), "fp16")
     assert result.gradient["weight"].item() == 100
-
-
-def test_the_tolerance_rule():
-    baseline = Distance({"large": 1e-3, "zero": 0.0}, oracle_norm=2.0)
-    floor = 4 * 2**-8 * 2.0
-
-    def used(**errors):
-        return tolerance_used(Distance(errors, 2.0), baseline, "bf16")
-
-    assert used(large=4e-3 + floor, zero=0) == pytest.approx(1)
-    assert used(large=0, zero=3 * floor) == pytest.approx(3)
-    assert used(large=0, zero=math.nan) == math.inf
-
-
-@pytest.mark.parametrize(
-    ("float64_error", "used", "baseline_error", "verdict"),
-    [
-        (1e-15, 0.9, 1e-7, "pass"),
-        (1e-3, 0.2, 1e-2, "fail"),  # bf16's own noise hides the fault; float64 does not
-        (1e-3, None, None, "fail"),
-        (math.nan, 0.2, 1e-7, "fail"),
-        (1e-15, math.inf, 1e-7, "fail"),
-        (1e-15, 1.1, 1e-7, "inconclusive"),
-        (1e-7, 0.2, 1e-7, "inconclusive"),
-        (1e-15, 0.2, 0.25, "inconclusive"),
-        (1e-15, math.inf, math.inf, "inconclusive"),
-        (1e-15, None, None, "inconclusive"),
-    ],
-)
-def test_verdicts(float64_error, used, baseline_error, verdict):
-    assert judge(float64_error, used, baseline_error)[0] == verdict

@@ -13,6 +13,8 @@ from accum_impls.verify.subject import Twin
 
 # Beyond this, micro-batch gradients are so alike that a fit cannot tell their weights apart.
 _WORST_CONDITION = 1e6
+# Rounding points in none of the parts' directions, so a fit leaves nearly all of it.
+_LEFT_BY_WEIGHTS = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,15 @@ def least_squares(vectors: list[Tensor], observed: Tensor) -> list[float] | None
     weights = torch.zeros_like(norms)
     weights[used] = solved.solution[:, 0] / norms[used]
     return weights.tolist()
+
+
+def is_reweighted(parts: list[Tensor], right: Tensor, observed: Tensor) -> bool:
+    """Whether other weights for the parts explain most of the difference."""
+    matrix, difference = torch.stack(parts, dim=1), observed - right
+    if not difference.isfinite().all() or len(parts) > BUCKETS // 4:
+        return False
+    weights = torch.linalg.lstsq(matrix, difference[:, None], driver="gelsd").solution
+    return same((matrix @ weights)[:, 0], difference, _LEFT_BY_WEIGHTS)
 
 
 def table(

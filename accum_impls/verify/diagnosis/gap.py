@@ -18,9 +18,9 @@ from accum_impls.verify.diagnosis.repeating import constant_in_a_sum, refuse_a_m
 from accum_impls.verify.errors import UnusableError
 from accum_impls.verify.faults import Finding
 from accum_impls.verify.layout import Layout, rows_in
+from accum_impls.verify.policy import judge_logic
 from accum_impls.verify.sketch import sketch
 from accum_impls.verify.subject import Twin
-from accum_impls.verify.tolerance import WRONG_IN_FLOAT64
 from accum_impls.verify.verdict import percent
 
 _CONCENTRATED = 10  # one parameter's relative error ÷ the whole model's
@@ -30,7 +30,7 @@ def name_gap(twin: Twin, seen: Seen, columns: list[Column]) -> Finding:
     subject, layout = twin.subject, seen.layout
     summed = combine(columns, right_weights(columns))
     gap = over((summed - seen.right).norm().item(), seen.right.norm().item()) or math.inf
-    if gap <= WRONG_IN_FLOAT64:
+    if judge_logic(gap, adds_up=False).verdict != "fail":
         return Finding(
             "poor_baseline",
             f"The micro-batches add up to the full batch only to {gap:.0e}: a step in the model "

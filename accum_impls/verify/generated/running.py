@@ -71,6 +71,7 @@ def build(
         partial(_times, case.loss_factor, reference),
         autocast="fp32" if case.precision == "fp64" else case.precision,
         with_scaler=case.precision == "fp16" and takes_scaler(strategy),
+        epsilon_at=1,
     )
     seeds = enumerate(case.windows, start=case.seed)
     return subject, [_lay_out(case, window, seed, model.direction) for seed, window in seeds]

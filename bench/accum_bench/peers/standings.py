@@ -12,9 +12,8 @@ from accum_bench.report.intervals import estimate, speed_up
 from accum_bench.report.summary import MIB
 from accum_bench.schema import Ceiling, EpochCheck, EpochTiming, Failure
 from accum_bench.store import Results
+from accum_impls.verify.policy import judge_in_fp32
 
-# Correct code is within about 1e-6 in fp32, and a count that is off by 1% shows as 1e-3.
-_WRONG_IN_FP32 = 1e-4
 _INTERVALS = ["step_ms", "tokens_per_s", "speed_ratio"]
 CSV_COLUMNS = [
     *["workload", "device", "precision", "batch", "ranks", "strategy", "micro_batch", "status"],
@@ -90,10 +89,8 @@ def _row(results: Results, index: int) -> dict[str, Any]:
 
 
 def _verdict(check: EpochCheck) -> str:
-    if check.tolerance_used <= 1 and check.error <= _WRONG_IN_FP32:
-        return "pass"
-    is_rounding = check.error <= max(_WRONG_IN_FP32, 100 * check.baseline_error)
-    return "inconclusive" if is_rounding else "fail"
+    figures = check.error, check.tolerance_used, check.baseline_error
+    return judge_in_fp32(*figures, has_pattern=check.is_reweighted)
 
 
 def _speed(timings: list[EpochTiming], steps: int, ceiling: Ceiling) -> dict[str, Any]:

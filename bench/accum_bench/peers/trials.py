@@ -25,9 +25,12 @@ from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.schema import Ceiling, Configuration, EpochCheck, EpochTiming, Precision
 from accum_bench.worker.text_work import TextWork
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
+from accum_impls.verify.comparison import Distance, distance
+from accum_impls.verify.diagnosis.evidence import is_reweighted
 from accum_impls.verify.float64 import float64_copy
-from accum_impls.verify.oracle import in_parts
-from accum_impls.verify.tolerance import Distance, distance, tolerance_used
+from accum_impls.verify.oracle import in_parts, oracle_of
+from accum_impls.verify.policy import tolerance_used
+from accum_impls.verify.sketch import sketch
 
 _PADDING = 0  # the id that collate() pads with
 _WARM_UP_TOKENS = 64
@@ -71,7 +74,13 @@ def compute_oracle(trial: Trial) -> Ceiling:
         return work.mean_loss([row], trial.device, "fp64")(model) * (row.targets / targets)
 
     shares = [partial(share, row) for row in rows]
-    oracle = in_parts(twin, shares, "fp64").gradient
+    oracle: dict[str, Tensor] = {}
+    by_row = []
+    for each in shares:
+        own = oracle_of(twin, [each]).gradient
+        by_row.append(sketch(own))
+        oracle = {name: part.add_(oracle.get(name, 0)) for name, part in own.items()}
+    torch.save(by_row, trial.folder / "rows.pt")
     baseline = distance(in_parts(model, shares, "fp32").gradient, oracle)
     torch.save({name: each.cpu() for name, each in oracle.items()}, trial.folder / "oracle.pt")
     (trial.folder / "baseline.json").write_text(json.dumps(asdict(baseline)))
@@ -98,7 +107,9 @@ def check(trial: Trial) -> EpochCheck:
     # Afterwards, since Lightning runs its last backward inside the optimizer's step.
     with runner.optimizer.register_step_post_hook(keep_gradient):
         allocated = peak(trial.checked_rows, "fp32")
-    observed = distance(gradient, torch.load(trial.folder / "oracle.pt", mmap=True))
+    oracle, by_row = (torch.load(trial.folder / f"{n}.pt", mmap=True) for n in ("oracle", "rows"))
+    observed = distance(gradient, oracle)
+    seen = sketch({name: gradient[name].expand(each.shape) for name, each in oracle.items()})
     baseline = Distance(**json.loads((trial.folder / "baseline.json").read_text()))
     gradient.clear()
     if trial.steps > 1 or precision != "fp32":
@@ -108,6 +119,7 @@ def check(trial: Trial) -> EpochCheck:
         error=observed.relative,
         baseline_error=baseline.relative,
         tolerance_used=tolerance_used(observed, baseline, "fp32"),
+        is_reweighted=is_reweighted(by_row, torch.stack(by_row).sum(0), seen),
         allocated=allocated,
     )
 

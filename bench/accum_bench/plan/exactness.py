@@ -8,7 +8,7 @@ from accum_bench.job import Task
 from accum_bench.plan.measuring import Bench, LaunchFailedError
 from accum_bench.schema import LogicCheck, OracleNote, Record
 from accum_bench.workloads.recipe import most_ragged_window
-from accum_impls.verify.tolerance import EXACT_IN_FLOAT64
+from accum_impls.verify.policy import EXACT_IN_FLOAT64
 
 _WHOLE, _EVEN, _UNEVEN = _SHAPES = [(4, 4), (4, 2), (5, 2)]  # batch and micro-batch
 

@@ -24,7 +24,7 @@ from accum_bench.schema import (
     Workload,
 )
 from accum_bench.store import Results
-from accum_impls.verify.tolerance import judge
+from accum_impls.verify.policy import judge_logic, judge_rounding
 
 MIB = 2**20
 # Configurations that agree on these did the same work, and can be compared.
@@ -150,9 +150,16 @@ def _verdict(
         return "inconclusive", "not checked in float64"
     if not oracle.repeatable:
         return "inconclusive", "the model is random even with its dropout off"
+    judgement = judge_logic(logic.error, logic.worst_error, adds_up=oracle.adds_over_rows)
+    if judgement.verdict != "pass":
+        return judgement
     if rounding is None:
-        return judge(logic.error, None, None)
-    return judge(logic.error, rounding.tolerance_used, rounding.baseline_error)
+        return judge_rounding(None, None)
+    return judge_rounding(
+        rounding.tolerance_used,
+        rounding.baseline_error,
+        has_second_baseline=rounding.has_second_baseline,
+    )
 
 
 def _checked_window(

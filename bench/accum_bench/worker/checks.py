@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +12,13 @@ from torch.amp import GradScaler
 from accum_bench.job import Task
 from accum_bench.measure.collectives import CollectiveCounter
 from accum_bench.schema import LogicCheck, Notice, OracleNote, Record, RoundingCheck
+from accum_bench.worker.baseline import on_the_same_micro_batches
 from accum_bench.worker.rig import Rig
-from accum_impls.verify.float64 import recomputing
-from accum_impls.verify.oracle import full_batch
-from accum_impls.verify.precision import Gradient, gradient_left_by
-from accum_impls.verify.tolerance import Distance, distance, tolerance_used
+from accum_impls.verify import policy
+from accum_impls.verify.comparison import Distance, compare, distance
+from accum_impls.verify.float64 import Widening, recomputing
+from accum_impls.verify.oracle import full_batch, oracle_of
+from accum_impls.verify.precision import UNIT_ROUNDOFF, Gradient, coarsest, gradient_left_by
 
 _same = partial(math.isclose, rel_tol=1e-11)
 
@@ -24,14 +26,13 @@ _same = partial(math.isclose, rel_tol=1e-11)
 def compute_oracle(rig: Rig, task: Task) -> list[Record]:
     configuration, rows, twin = rig.configuration(task), rig.rows(task), rig.twin
     mean_loss = rig.work.mean_loss(rows, rig.device, "fp64")
-    with rig.work.checking("fp64"):
-        oracle = full_batch(twin, mean_loss, "fp64")
-        with torch.no_grad():
-            split, whole = rig.work.split_and_whole(rows, twin, rig.device)
-            few = rig.work.mean_loss(rig.work.few_rows(), rig.device, "fp64")
-            is_repeatable = _same(few(twin).item(), few(twin).item())
-            if whole is not None and not _same(whole, oracle.loss):
-                is_repeatable &= _same(mean_loss(twin).item(), oracle.loss)
+    oracle = oracle_of(twin, [mean_loss])
+    with rig.work.checking("fp64"), torch.no_grad():
+        split, whole = rig.work.split_and_whole(rows, twin, rig.device)
+        few = rig.work.mean_loss(rig.work.few_rows(), rig.device, "fp64")
+        is_repeatable = _same(few(twin).item(), few(twin).item())
+        if whole is not None and not _same(whole, oracle.loss):
+            is_repeatable &= _same(mean_loss(twin).item(), oracle.loss)
     if not all(each.isfinite().all() for each in oracle.gradient.values()):
         raise FloatingPointError("the full batch's own gradient is not finite")
     if not any(each.any() for each in oracle.gradient.values()):  # anything would equal it
@@ -73,14 +74,36 @@ def compute_baseline(rig: Rig, task: Task) -> list[Record]:
 def check_logic(rig: Rig, task: Task) -> list[Record]:
     if (oracle := _load_oracle(rig, task)) is None:
         return []
-    entrant, model, loaded = rig.entrant(task), rig.wrapped_twin, rig.load(task)
+    widening = Widening()
+    check = _logic_of(rig, task, oracle, widening)
+    narrower = rig.gather(widening.narrower_than(rig.model.parameters()))[0]
+    if narrower and _passes(check):  # a user's strategy may round more than the weights do
+        rounded = _logic_of(rig, task, oracle, Widening(narrower))
+        is_wrong = policy.judge_logic(rounded.error, rounded.worst_error).verdict == "fail"
+        check = rounded if is_wrong else check
+    if _passes(check):
+        rig.exact.add(task.configuration)
+    return [check]
+
+
+def _logic_of(rig: Rig, task: Task, oracle: Gradient, widening: Widening) -> LogicCheck:
+    entrant = replace(rig.entrant(task), widening=widening)
+    model, loaded = rig.wrapped_twin, rig.load(task)
 
     def step(scaler: GradScaler | None) -> None:
         with entrant.checking("fp64"):
             entrant.accumulate(model, loaded, "fp64", scaler)
 
-    error = distance(gradient_left_by(step, rig.twin, "fp64"), oracle).relative
-    return [LogicCheck(configuration=task.configuration, error=max(rig.gather(error)))]
+    comparisons = rig.gather(compare(gradient_left_by(step, rig.twin, "fp64"), oracle))
+    return LogicCheck(
+        configuration=task.configuration,
+        error=max(each.error for each in comparisons),
+        worst_error=max(map(policy.worst_error, comparisons)),
+    )
+
+
+def _passes(check: LogicCheck) -> bool:
+    return policy.judge_logic(check.error, check.worst_error).verdict == "pass"
 
 
 def check_rounding(rig: Rig, task: Task) -> list[Record]:
@@ -88,28 +111,38 @@ def check_rounding(rig: Rig, task: Task) -> list[Record]:
     rig.drop_twin()
     entrant, loaded = rig.entrant(task), rig.load(task)
     precision = rig.configuration(task).precision
-    counters = []
+    counters, dtypes = [], {torch.float32}
 
     def step(scaler: GradScaler | None) -> None:
         counters.append(CollectiveCounter())
-        with entrant.checking(precision), counters[-1]:
+        with entrant.checking(precision) as computed_in, counters[-1]:
             entrant.accumulate(rig.wrapped, loaded, precision, scaler)
+        dtypes.update(computed_in)
 
     gradient = gradient_left_by(step, rig.model, precision, scaled=entrant.takes_scaler)
-    error = baseline_error = used = None
+    error = baseline_error = used = second = None
     if (oracle := _load_oracle(rig, task)) is not None:
         observed = distance(gradient, oracle)
         error = max(rig.gather(observed.relative))
         if rig.has_file(_baseline_path(rig, task)):
             baseline = Distance(**json.loads(_baseline_path(rig, task).read_text()))
             baseline_error = baseline.relative
-            used = max(rig.gather(tolerance_used(observed, baseline, precision)))
+            used = max(rig.gather(policy.tolerance_used(observed, baseline, precision)))
+            # Mixed precision of a strategy's own has no baseline here.
+            is_as_asked = UNIT_ROUNDOFF[rig.gather(coarsest(dtypes))[0]] <= UNIT_ROUNDOFF[precision]
+            if used > 1 and is_as_asked and task.configuration in rig.exact:
+                del gradient
+                second = on_the_same_micro_batches(rig, task, oracle)
+            if second is not None and policy.is_usable(second.relative):
+                again = policy.tolerance_used(observed, second, precision)
+                used = min(used, max(rig.gather(again)))
     return [
         RoundingCheck(
             configuration=task.configuration,
             error=error,
             baseline_error=baseline_error,
             tolerance_used=used,
+            has_second_baseline=second is not None,
             collectives=max(rig.gather(counters[-1].calls)),
             collective_bytes=max(rig.gather(counters[-1].bytes)),
             pieces_by_rank=rig.gather([rig.work.piece(each) for each in entrant.split(loaded)]),

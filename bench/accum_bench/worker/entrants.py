@@ -1,11 +1,12 @@
 """The code behind each name in the catalogue, and the batches that it is given."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from torch.amp import GradScaler
 
@@ -14,12 +15,14 @@ from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, TUNED, is_users_own
 from accum_bench.user_code import load_own_strategy
 from accum_bench.worker.placing import placed
 from accum_bench.worker.text_work import TextWork
-from accum_bench.worker.widening import widening
 from accum_bench.worker.work import Work
 from accum_impls import Objective, WholeBatchObjective, WindowResult
 from accum_impls.terms import mean_loss
 from accum_impls.verify.calling import takes_scaler
+from accum_impls.verify.float64 import Widening
+from accum_impls.verify.intercepting import Intercepting, uncompiled
 from accum_impls.verify.precision import Precision, autocast
+from accum_impls.verify.randomness import without_dropout
 from accum_impls.window import Window
 
 
@@ -58,6 +61,7 @@ class Entrant:
     work: Work
     sync_each: bool = False
     ranks: int = 1
+    widening: Widening | None = None  # of a user's strategy, while its logic is checked
 
     @property
     def takes_scaler(self) -> bool:
@@ -78,9 +82,16 @@ class Entrant:
         budget = self.micro_batch * self.work.recipe.max_length
         return accum_impls.split_by_tokens(batch, budget, rank=rank, ranks=self.ranks)
 
-    def checking(self, precision: Precision) -> AbstractContextManager[Any]:
-        needs_widening = precision == "fp64" and is_users_own(self.name)
-        return widening() if needs_widening else self.work.checking(precision)
+    @contextmanager
+    def checking(self, precision: Precision) -> Iterator[set[torch.dtype]]:
+        """Yields a set that gets the dtypes in which a user's strategy computes."""
+        if not is_users_own(self.name):
+            with self.work.checking(precision):
+                yield set()
+            return
+        intercepting = self.widening.active if self.widening else Intercepting
+        with uncompiled(), intercepting(without_dropout) as mode:
+            yield mode.dtypes
 
     def accumulate(
         self, model: nn.Module, loaded: list[Any], precision: Precision, scaler: GradScaler | None
@@ -89,6 +100,7 @@ class Entrant:
         objective = self.work.objective(self.name, self.ranks, precision)
         if is_users_own(self.name):
             strategy = load_own_strategy(self.name)
+            objective = _in_the_model(objective, self.widening) if self.widening else objective
         else:
             is_cached = isinstance(objective, WholeBatchObjective)
             strategy = STRATEGIES[GRAD_CACHED if is_cached else self.name]
@@ -99,3 +111,8 @@ class Entrant:
             options["scaler"] = scaler
         with autocast(precision, device):
             strategy(model, pieces, objective, **options)
+
+
+def _in_the_model(objective: Any, widening: Widening) -> Any:
+    """So that the objective's casts are not taken for the strategy's."""
+    return type(objective)(*(widening.in_the_model()(each) for each in vars(objective).values()))

@@ -29,6 +29,7 @@ Value = TypeVar("Value")
 class Rig:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.device = job, device
+        self.exact: set[int] = set()  # the configurations whose logic has passed in this launch
         self.scalers: dict[int, GradScaler] = {}
 
     def set_up(self) -> list[Record]:
@@ -48,7 +49,7 @@ class Rig:
 
     @cached_property
     def model(self) -> nn.Module:
-        return self._new_model()
+        return self.new_model()
 
     @cached_property
     def wrapped(self) -> nn.Module:
@@ -57,7 +58,7 @@ class Rig:
     @cached_property
     def twin(self) -> nn.Module:
         is_sharded = self.job.parallel in SHARDED
-        return float64_copy(self._new_model() if is_sharded else self.model, recompute=True)
+        return float64_copy(self.new_model() if is_sharded else self.model, recompute=True)
 
     @cached_property
     def wrapped_twin(self) -> nn.Module:
@@ -109,7 +110,7 @@ class Rig:
                 unfinished.rename(path)
         return any(holders)
 
-    def _new_model(self) -> nn.Module:
+    def new_model(self) -> nn.Module:
         model = self.work.build_model().to(self.device)
         if self.job.nodes > 1:  # another kind of CPU may draw other random weights
             source = self.gather(self.job.is_first_node).index(True)

@@ -9,9 +9,9 @@ from accum_bench.schema import Record, SkewPoint
 from accum_bench.worker.entrants import Entrant
 from accum_bench.worker.rig import Rig
 from accum_bench.worker.text_work import TextWork
-from accum_impls.verify.oracle import full_batch
+from accum_impls.verify.comparison import distance
+from accum_impls.verify.oracle import oracle_of
 from accum_impls.verify.precision import gradient_left_by
-from accum_impls.verify.tolerance import distance
 
 _PROMPT_TOKENS = 8
 _MOST_TARGETS = 32
@@ -33,7 +33,7 @@ def study_skew(rig: Rig, task: Task) -> list[Record]:
     points: list[Record] = []
     for short in dict.fromkeys(max(1, round(long * share)) for share in _SHORTENED_TO):
         rows = list(map(_cut, longest, (long, long, short, short)))
-        oracle = full_batch(rig.twin, work.mean_loss(rows, rig.device, "fp64"), "fp64").gradient
+        oracle = oracle_of(rig.twin, [work.mean_loss(rows, rig.device, "fp64")]).gradient
         for name in names:
             entrant = Entrant(name, 2, work)
             step = partial(entrant.accumulate, rig.twin, entrant.load(rows), "fp64")

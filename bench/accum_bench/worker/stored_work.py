@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map
 from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, is_users_own
 from accum_bench.schema import Piece
 from accum_bench.worker.placing import placed
-from accum_bench.worker.widening import counting_in_float64, widening
 from accum_bench.workloads import parts
 from accum_bench.workloads.recipe import StoredRecipe
 from accum_bench.workloads.storing import attention_mask_of, counts_by_row
@@ -21,6 +20,7 @@ from accum_impls import Objective, WholeBatchObjective
 from accum_impls.batches import row_count, take_rows
 from accum_impls.verify.calling import counts_in, sums_in
 from accum_impls.verify.copying import copy_of, copy_of_batch, tensors_in
+from accum_impls.verify.float64 import counting_in_float64, widened
 from accum_impls.verify.intercepting import Intercepting
 from accum_impls.verify.precision import Precision
 from accum_impls.verify.randomness import switch_off_dropout, without_dropout
@@ -89,7 +89,7 @@ class StoredWork:
         return split, whole
 
     def checking(self, precision: Precision) -> AbstractContextManager[Any]:
-        return widening() if precision == "fp64" else Intercepting(without_dropout)
+        return widened() if precision == "fp64" else Intercepting(without_dropout)
 
     def piece(self, batch: Any) -> Piece:
         first, *others = counts_by_row(self.objective("", 1, "fp64"), batch)

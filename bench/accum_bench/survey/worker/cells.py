@@ -14,8 +14,8 @@ from accum_bench.survey.worker.judging import columns_of, measure, name_cause
 from accum_bench.survey.worker.observing import Driver, FrameworkError, observe, rows_in
 from accum_bench.survey.worker.reference import Reference
 from accum_impls.verify.diagnosis.evidence import least_squares
+from accum_impls.verify.policy import is_usable_in_fp32
 from accum_impls.verify.sketch import sketch
-from accum_impls.verify.tolerance import USABLE_BASELINE
 
 Fields = dict[str, Any]
 
@@ -35,7 +35,7 @@ class Cell:
     def fields(self) -> Fields:
         if not self._answer.is_repeatable:
             return _inconclusive("randomness", "The model is random even with its dropout off.")
-        if not self._answer.baseline.relative <= USABLE_BASELINE / 100:
+        if not is_usable_in_fp32(self._answer.baseline.relative):
             return _inconclusive("poor_baseline", "Its full batch in fp32 is far from float64.")
         found = self._judge()
         return found | (self._work_around() if found["verdict"] == "fail" else {})

@@ -9,12 +9,20 @@ from torch.utils.data import default_collate
 from accum_bench.frameworks.setting import Batch, K
 from accum_bench.survey.worker.observing import Window
 from accum_bench.survey.worker.reference import Answer, Reference
-from accum_impls.verify.diagnosis.evidence import Column, combine, multiple, right_weights, same
+from accum_impls.verify.comparison import distance, ratio
+from accum_impls.verify.diagnosis.evidence import (
+    Column,
+    combine,
+    is_reweighted,
+    multiple,
+    right_weights,
+    same,
+)
 from accum_impls.verify.diagnosis.weighing import Sample, name_weighting
 from accum_impls.verify.diagnosis.weightings import with_fixed_k
 from accum_impls.verify.faults import Finding
+from accum_impls.verify.policy import judge_in_fp32, tolerance_used
 from accum_impls.verify.sketch import sketch
-from accum_impls.verify.tolerance import distance, ratio, tolerance_used
 
 # fp32 gradients fit a weighting to about 1e-6, and the mildest fault is about 1e-2.
 _FIT = 1e-4
@@ -23,7 +31,7 @@ _OF_WHOLE_MICRO_BATCHES = ("mean_of_means", "not_divided", "short_window")
 
 
 def measure(gradients: list[Batch], answer: Answer) -> dict[str, Any]:
-    """The worst rank's figures, and a verdict that `name_cause` may still withdraw."""
+    """The worst rank's figures, and a fail that `name_cause` may still withdraw."""
     distances = [distance(each, answer.gradient) for each in gradients]
     worst = max(distances, key=lambda each: each.relative)
     used = max(tolerance_used(each, answer.baseline, "fp32") for each in distances)
@@ -34,8 +42,9 @@ def measure(gradients: list[Batch], answer: Answer) -> dict[str, Any]:
         if right.norm() > 1e-4 * worst.oracle_norm
     }
     parameter = max(errors, key=errors.__getitem__)
+    ruling = judge_in_fp32(worst.relative, used, answer.baseline.relative, has_pattern=None)
     return {
-        "verdict": "pass" if used <= 1 else "fail",
+        "verdict": "pass" if ruling == "pass" else "fail",
         "error": worst.relative,
         "tolerance_used": used,
         "worst_parameter": parameter,
@@ -55,11 +64,16 @@ def name_cause(
     if not all(same(each, observed, _FIT) for each in others):
         return Finding("not_synced", "The ranks stepped with different gradients.")
     columns, right = columns_of(reference, rows, window), sketch(answer.gradient)
-    finding = _by_weights(Sample(columns, observed, _FIT))
-    is_named = finding is not None and finding.cause != "unexplained"
+    figures = measure(gradients, answer)
+    finding = _by_weights(Sample(columns, observed, min(_FIT, figures["error"] / 3)))
     if same(combine(columns, right_weights(columns)), right, _ADDS_UP):
-        # One ReLU that rounds the other way can move a gradient by a percent.
-        return finding if is_named or not same(observed, right, 0.02) else None
+        ruling = judge_in_fp32(
+            figures["error"],
+            figures["tolerance_used"],
+            answer.baseline.relative,
+            has_pattern=is_reweighted([each.gradient for each in columns], right, observed),
+        )
+        return finding if ruling == "fail" else None
     if not same(observed, right, _FIT) and (factor := multiple(observed, right, _FIT / 10)):
         return Finding("wrong_scale", f"The direction is right, and the size is × {factor:.4g}.")
     coupled = "rows interact in this model, so no weighting of micro-batches is exact."

@@ -11,10 +11,10 @@ from torch.utils.data import default_collate
 from accum_bench.frameworks.setting import WIDTH, Batch, build_model, make_rows
 from accum_bench.survey.catalogue import HEADS
 from accum_bench.survey.worker.shrinking import tiny_settings
+from accum_impls.verify.comparison import Distance, distance
 from accum_impls.verify.float64 import float64_copy
-from accum_impls.verify.oracle import full_batch
+from accum_impls.verify.oracle import full_batch, oracle_of
 from accum_impls.verify.precision import Gradient
-from accum_impls.verify.tolerance import Distance, distance
 
 _MOST_NUMBERS = 6_000_000
 
@@ -69,7 +69,7 @@ class Reference:
             output = model(**batch)
             return output.aux_loss * self.balance_weight if only_balance else output.loss
 
-        return full_batch(self._twin, loss, "fp64").gradient
+        return oracle_of(self._twin, [loss]).gradient
 
     @property
     def balance_weight(self) -> float:
