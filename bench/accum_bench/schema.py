@@ -227,6 +227,11 @@ class Failure(Frozen):
     status: FailureStatus
     message: str
 
+    @property
+    def rules_out_a_verdict(self) -> bool:
+        """On any machine. Another may have the memory or the time that this one lacks."""
+        return self.status == "crash" and self.stage in ("oracle", "logic")
+
 
 class Notice(Frozen):
     kind: Literal["notice"] = "notice"

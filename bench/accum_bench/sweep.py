@@ -17,6 +17,7 @@ from accum_bench.schema import (
     Configuration,
     Failure,
     Notice,
+    OracleNote,
     Source,
     Stage,
 )
@@ -47,6 +48,8 @@ class Sweep:
         display: Display,
         convoy: Convoy,
         sources: Sources,
+        *,
+        times_anyway: bool = False,
     ) -> None:
         header = results.header
         self._header, self._recipes, self._out = header, recipes, out
@@ -59,6 +62,8 @@ class Sweep:
         self._total = sum(len(each.tasks) for group in self._groups for each in group)
         self._done = 0
         self._failed: set[int] = set()
+        self._times_anyway = times_anyway
+        self._without_verdict: set[int] = set()
         self._notices: set[Notice] = set(results.of(Notice))
 
     def run(self) -> None:
@@ -79,7 +84,10 @@ class Sweep:
         self._done = finished_at
 
     def _is_wanted(self, task: Task) -> bool:
-        return task.configuration not in self._failed
+        is_in_vain = (
+            task.stage in ("timing", "memory") and task.configuration in self._without_verdict
+        )
+        return task.configuration not in self._failed and not is_in_vain
 
     def _attempt(self, planned: Launch, tasks: list[Task], oracle_folder: Path) -> list[Task]:
         """Launch once, and return the tasks that are left."""
@@ -106,6 +114,11 @@ class Sweep:
                 self._sources.require_unchanged()
                 self._note_written_files()
             self._keep(progress)
+            if any(
+                isinstance(each, OracleNote) and not each.repeatable for each in progress.records
+            ):
+                cause = "the model is random even with its dropout off"
+                self._give_up_on(self._affected_by(queue[0]), cause, is_final=True)
             if is_set_up:
                 self._done += queue.popleft().stage != "warm_up"
             is_set_up = True
@@ -158,13 +171,31 @@ class Sweep:
 
     def _fail(self, stages: dict[int, Stage], label: str, breakdown: Breakdown) -> None:
         status, message, log = breakdown
+        unjudged, is_final = set(), False
         for index, stage in sorted(stages.items()):
             failure = Failure(configuration=index, stage=stage, status=status, message=message)
             store.append(self._out, failure)
             if stage not in JUDGING_STAGES:
                 self._failed.add(index)
+            elif stage in ("oracle", "logic"):
+                unjudged.add(index)
+                is_final = failure.rules_out_a_verdict
         path = store.keep_log(self._out, status, log)
         self._display.say(f"{status}: {label}: {message} (see {path})")
+        if unjudged:
+            self._give_up_on(
+                unjudged, f"the check in float64 ended with {message}", is_final=is_final
+            )
+
+    def _give_up_on(self, indices: set[int], cause: str, *, is_final: bool) -> None:
+        """A time without a verdict cannot win, so it is taken only where the user may want it."""
+        if is_final and not self._times_anyway:
+            self._without_verdict |= indices
+            then = "They are not timed. To time them all the same, add --time-anyway."
+        else:
+            then = "They are still timed, but cannot win. Press Ctrl-C if that is of no use."
+        share = f"{len(indices)} of {len(self._header.configurations)} configurations"
+        self._display.say(f"No verdict is possible for {share}: {cause.rstrip('.')}. {then}")
 
     def _label(self, task: Task) -> str:
         each: Configuration = self._header.configurations[task.configuration]

@@ -33,6 +33,7 @@ class Request:
     output: Output
     metric_lines: bool = False
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
+    times_anyway: bool = False
 
 
 def run_suite(request: Request) -> ExitStatus:
@@ -122,7 +123,16 @@ def _lead(
     devices = " and ".join(dict.fromkeys(each.device for each in header.configurations))
     size = plural(len(header.configurations), "configuration")
     _say(f"Suite {header.suite} on {devices}: {size}, into {out}")
-    sweep = Sweep(store.load(out), recipes, out, timeout, display, convoy, sources)
+    sweep = Sweep(
+        store.load(out),
+        recipes,
+        out,
+        timeout,
+        display,
+        convoy,
+        sources,
+        times_anyway=request.times_anyway,
+    )
     try:
         with display:
             if stopped := request.output.fill(sweep.run, display.say):

@@ -92,6 +92,9 @@ def run(
     metric_lines: Annotated[
         bool, typer.Option("--metric-lines", help="Also print name=value; for a tuner to read.")
     ] = False,
+    time_anyway: Annotated[
+        bool, typer.Option("--time-anyway", help="Also time what can get no verdict.")
+    ] = False,
     nnodes: Annotated[int, _of_torchrun("nnodes", "N", "Run the command on each of N nodes.")] = 1,
     nproc_per_node: Annotated[
         int | None, _of_torchrun("nproc-per-node", "N", "Instead of --ranks.")
@@ -149,5 +152,7 @@ def run(
         local_addr=local_addr,
     )
     output = Output.chosen(out, resume)
-    request = Request(suite, overrides, device or ["auto"], output, metric_lines, rendezvous)
+    request = Request(
+        suite, overrides, device or ["auto"], output, metric_lines, rendezvous, time_anyway
+    )
     raise typer.Exit(run_suite(request))

@@ -67,7 +67,7 @@ def write_csv(summary: pd.DataFrame, path: Path, columns: list[str] = CSV_COLUMN
 
 def outcome(summary: pd.DataFrame) -> tuple[ExitStatus, str]:
     """A wrong gradient outside a strategy's domain is a result, and so is running out of memory."""
-    finished = summary.status.isin(["ok", "verified"])
+    finished = summary.status.isin(["ok", "verified", "unjudged"])
     problems = [
         (
             (summary.verdict == "fail") & summary.in_domain.fillna(False),
@@ -122,8 +122,12 @@ def _row(
         row |= _checked_window(configuration, workload, rounding, oracle)
     if not fatal:  # the steps that survived would flatter a configuration that later broke
         row |= _speed(records[Timing], results.header.steps) | _memory(memory)
+    is_random = oracle is not None and not oracle.repeatable
+    has_no_verdict = is_random or any(each.rules_out_a_verdict for each in failures)
     if fatal:
         row["status"] = fatal.status
+    elif has_no_verdict and rounding and configuration.timed and not records[Timing]:
+        row["status"] = "unjudged"
     elif configuration.timed:
         row["status"] = "ok" if row["launches"] and memory else "unfinished"
     else:

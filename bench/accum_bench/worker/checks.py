@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -65,7 +66,8 @@ def compute_baseline(rig: Rig, task: Task) -> list[Record]:
     if (oracle := _load_oracle(rig, task)) is not None:
         precision = rig.configuration(task).precision
         mean_loss = rig.work.mean_loss(rig.rows(task), rig.device, precision)
-        with recomputing(rig.model), rig.work.checking(precision):
+        lean = recomputing(rig.model) if rig.recomputes else nullcontext()
+        with lean, rig.work.checking(precision):
             plain = full_batch(rig.model, mean_loss, precision)
         _baseline_path(rig, task).write_text(json.dumps(asdict(distance(plain.gradient, oracle))))
     return []

@@ -15,6 +15,7 @@ from accum_bench.job import Job, Task
 from accum_bench.schema import SHARDED, Configuration, Record
 from accum_bench.user_code import load_own_strategy
 from accum_bench.worker.entrants import Entrant
+from accum_bench.worker.recomputation import can_recompute
 from accum_bench.worker.spreading import spread
 from accum_bench.worker.stored_work import StoredWork
 from accum_bench.worker.text_work import TextWork
@@ -56,9 +57,15 @@ class Rig:
         return spread(self.model, self.job.parallel, self.job.nodes)
 
     @cached_property
+    def recomputes(self) -> bool:
+        """The same on all ranks, whose collectives it could change."""
+        return all(self.gather(can_recompute(self.work, self.device)))
+
+    @cached_property
     def twin(self) -> nn.Module:
         is_sharded = self.job.parallel in SHARDED
-        return float64_copy(self.new_model() if is_sharded else self.model, recompute=True)
+        recompute = self.recomputes
+        return float64_copy(self.new_model() if is_sharded else self.model, recompute=recompute)
 
     @cached_property
     def wrapped_twin(self) -> nn.Module:
