@@ -15,14 +15,16 @@ from torch.nn.parallel import DistributedDataParallel
 from accum_impls.objective import Objective
 from accum_impls.verify.calling import Strategy, require_signature, takes_scaler
 from accum_impls.verify.copying import copy_of
+from accum_impls.verify.coverage import has_equal_rows
 from accum_impls.verify.errors import NOT_THE_COPY, StrategyRaisedError, UnusableError, blaming
 from accum_impls.verify.examining import examine
 from accum_impls.verify.layout import Layout, lay_out
 from accum_impls.verify.peers import Peers
 from accum_impls.verify.precision import Precision, callers_autocast_off, coarsest
 from accum_impls.verify.randomness import keeping_random_state
+from accum_impls.verify.stages import complete
 from accum_impls.verify.subject import Reference, Subject
-from accum_impls.verify.trying import Trial, try_out, within_memory
+from accum_impls.verify.trying import Trial, try_out, with_outside, within_memory
 from accum_impls.verify.verdict import Verdict
 
 
@@ -42,7 +44,8 @@ def check(
     objective's count is trusted. On several ranks, call this on each, with the plain model and a
     `wrap` such as DistributedDataParallel. Autocast around the call is applied to the check.
 
-    It works on copies. Input that cannot be checked raises a ValueError.
+    It works on copies, at the given weights and at others. Input that cannot be checked raises a
+    ValueError.
     """
     require_signature(strategy)
     model = _plain(model)
@@ -77,16 +80,18 @@ def _check(subject: Subject, given: Layout) -> Verdict:
             "The ranks' batches differ in shape, so the reference cannot see them as one. Pass "
             "the whole batch on every rank, and let split return this rank's micro-batches."
         )
+    subject = with_outside(subject, given)
     trial = subject.peers.agree(try_out(subject, given))
     layout = within_memory(subject, given, trial)
-    notes = _not_exercised(subject, given)
+    notes = _limits_of(subject, given)
     if trial.is_random:
         # With the same draws in every call, at least the weighting can be judged.
         subject = replace(subject, is_random=True, reference=None)
         layout = Layout(given.micro_batches, given.by_rank)
     elif len(layout.parts) > len(given.parts):
         notes.append(f"To save memory, the full batch was computed in {len(layout.parts)} parts.")
-    verdict, obstacle = _examine_twice(subject, layout, trial)
+    subject, first, obstacle = _examine_twice(subject, layout, trial)
+    verdict = complete(subject, layout, given, first)
     notes = notes if verdict.verdict != "fail" else []
     if (
         subject.wrap is None
@@ -100,31 +105,25 @@ def _check(subject: Subject, given: Layout) -> Verdict:
     return replace(verdict, notes=(*verdict.notes, *notes))
 
 
-def _examine_twice(subject: Subject, layout: Layout, trial: Trial) -> tuple[Verdict, str | None]:
+def _examine_twice(
+    subject: Subject, layout: Layout, trial: Trial
+) -> tuple[Subject, Verdict, str | None]:
     """The same window twice in a row. Also returns why float64 could not be used, if so."""
     if (obstacle := trial.obstacle_to_float64) is None:
         try:
-            return examine(subject, [layout, layout]), None
+            return subject, examine(subject, [layout, layout]), None
         except StrategyRaisedError as error:
             if subject.peers.size > 1:  # one rank may have left the others in a collective
                 raise
             obstacle = str(error)
     subject = replace(subject, without_float64=trial.own_precision)
-    return examine(subject, [layout, layout]), obstacle
+    return subject, examine(subject, [layout, layout]), obstacle
 
 
-def _not_exercised(subject: Subject, layout: Layout) -> list[str]:
-    counts = [subject.counts([piece]) for piece in layout.micro_batches]
-    by_rank = [subject.counts(pieces) for pieces in layout.by_rank]
+def _limits_of(subject: Subject, layout: Layout) -> list[str]:
     notes = []
-    if not any(value for each in counts for value in each.values()):
-        notes.append("The batch has no targets, so all that was checked is a gradient of zero.")
-    elif len(counts) == 1:
-        notes.append("There was one micro-batch, so nothing was accumulated.")
-    elif all(each == counts[0] for each in counts):
-        notes.append("All micro-batches had the same count, which hides a mean of means.")
-    elif len(by_rank) > 1 and all(each == by_rank[0] for each in by_rank):
-        notes.append("All ranks had the same count, which hides a denominator for each rank.")
+    if has_equal_rows(subject, layout):
+        notes.append("The counts follow the number of rows here. On ragged rows they may not.")
     if subject.reference is None:
         notes.append("The objective's count was trusted; pass reference= to check it too.")
     return notes
@@ -142,8 +141,8 @@ def _plain(model: Any) -> nn.Module:
         )
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UnusableError("The model has lazy parameters. Run it once before the check.")
-    if not any(each.requires_grad for each in model.parameters()):
-        raise UnusableError("The model has no parameter that requires a gradient.")
+    if next(model.parameters(), None) is None:
+        raise UnusableError("The model has no parameters.")
     return getattr(model, "_orig_mod", model)
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+_LIBRARY = Path(__file__).parents[1]
 _NOT_THE_USERS = (
-    str(Path(__file__).parents[1]),
+    str(_LIBRARY),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     "<",
 )
@@ -25,6 +26,10 @@ class StrategyRaisedError(UnusableError):
     """The strategy, or something it called, raised an exception."""
 
 
+class NotFiniteError(UnusableError):
+    """With nudged weights, the full batch raised an exception or has no finite gradient."""
+
+
 class RanksStuckError(Exception):
     """A collective timed out or lost its peer. The ranks' process group is of no more use."""
 
@@ -37,6 +42,9 @@ def blaming(what: str, advice: str = "") -> Iterator[None]:
     except UnusableError:
         raise
     except Exception as error:
+        place = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if type(error) is ValueError and place.is_relative_to(_LIBRARY / "language_model"):
+            raise UnusableError(f"causal_lm() refuses this model or batch: {error}") from error
         raise UnusableError(f"{what} raised {quote(error)}{advice}") from error
 
 

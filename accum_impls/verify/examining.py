@@ -1,9 +1,11 @@
 """From a subject and its windows to a verdict: logic first, in float64, and then rounding."""
 
 import math
+from dataclasses import replace
 
 import torch
 
+from accum_impls.verify.comparison import Comparison
 from accum_impls.verify.diagnosis import diagnose
 from accum_impls.verify.diagnosis.evidence import Seen
 from accum_impls.verify.errors import RanksStuckError, StrategyRaisedError
@@ -19,16 +21,24 @@ from accum_impls.verify.subject import Subject, Twin
 from accum_impls.verify.verdict import Verdict, percent, verdict_of
 
 
-def examine(subject: Subject, layouts: list[Layout], *, with_diagnosis: bool = True) -> Verdict:
+def examine(
+    subject: Subject,
+    layouts: list[Layout],
+    *,
+    with_diagnosis: bool = True,
+    with_rounding: bool = True,
+) -> Verdict:
     """Without diagnosis, a wrong gradient is only told apart from one that is not finite."""
     try:
         with callers_autocast_off(subject.device):
-            return subject.peers.agree(_examine(subject, layouts, with_diagnosis))
+            return subject.peers.agree(_examine(subject, layouts, with_diagnosis, with_rounding))
     except RanksStuckError as error:
         return verdict_of(Finding("hang", str(error)))
 
 
-def _examine(subject: Subject, layouts: list[Layout], with_diagnosis: bool) -> Verdict:
+def _examine(
+    subject: Subject, layouts: list[Layout], with_diagnosis: bool, with_rounding: bool
+) -> Verdict:
     twin = subject.for_logic()
     oracles = {layout: twin.full_batch(layout) for layout in dict.fromkeys(layouts)}
     for layout in oracles:
@@ -58,7 +68,23 @@ def _examine(subject: Subject, layouts: list[Layout], with_diagnosis: bool) -> V
                 f"narrower than the {subject.weight_precision} parameters."
             )
             return verdict_of(Finding("precision_loss", explanation), rounded.comparison)
-    return judge_rounding(subject, layout, oracle, logic)
+    verdict = judge_rounding(subject, layout, oracle, logic) if with_rounding else Verdict("pass")
+    return _beyond_the_given_weights(verdict, logic) if verdict and subject.nudge else verdict
+
+
+def _beyond_the_given_weights(passed: Verdict, logic: Comparison) -> Verdict:
+    """A gradient that is zero there too is zero in training, or this batch does not reach it."""
+    idle = [name for name, norm in logic.right_norms.items() if norm == 0]
+    if len(idle) == len(logic.right_norms):
+        explanation = (
+            "The batch's gradient is zero, also at other weights, so any loop would match it."
+        )
+        return verdict_of(Finding("not_exercised", explanation), logic)
+    if not idle:
+        return passed
+    more = f" and {len(idle) - 1} more" if len(idle) > 1 else ""
+    note = f"This batch gives no gradient to {idle[0]}{more}, and neither does the strategy."
+    return replace(passed, notes=(*passed.notes, note))
 
 
 def _watch(twin: Twin, layouts: list[Layout], oracles: dict[Layout, FullBatch]) -> list[Seen]:
@@ -81,9 +107,7 @@ def _is_right(subject: Subject, observation: Observation) -> bool:
 
 
 def _narrower_than_weights(subject: Subject, widening: Widening | None) -> set[torch.dtype]:
-    return subject.peers.agree(
-        widening.narrower_than(subject.model.parameters()) if widening else set()
-    )
+    return subject.peers.agree(widening.narrower_than(subject.trained) if widening else set())
 
 
 def _without_oracle(subject: Subject, layout: Layout) -> Finding:

@@ -26,8 +26,8 @@ FIXES = {
     "length in optimizer steps.",
     "non_finite": "Divide sums by the window's count, never by a micro-batch's, and let a count "
     "of zero add nothing.",
-    "precision_loss": "Add up, weight and sync gradients in the parameters' dtype, and in fp32 "
-    "if that has only 16 bits.",
+    "precision_loss": "Count in int64 or float64. Add up, weight and sync gradients in the "
+    "parameters' dtype, and in fp32 if that has only 16 bits.",
     "batch_coupled": "No weighting can mend this: use a layer or loss that treats rows apart, or "
     "compute that part on the whole batch.",
     "hang": "Make the same collectives in the same order on every rank: sync on the last "
@@ -38,6 +38,8 @@ FIXES = {
     "randomness": "Put the layer that draws or moves on in eval mode for the check, or draw "
     "beforehand and put the draws in the batch.",
     "poor_baseline": "Check a smaller batch or a version of the model that has full precision.",
+    "not_exercised": "Check a batch with targets in several micro-batches, and more in some than "
+    "in others.",
 }
 
 

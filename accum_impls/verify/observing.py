@@ -22,7 +22,14 @@ from accum_impls.verify.errors import (
 )
 from accum_impls.verify.float64 import counting_in_float64
 from accum_impls.verify.layout import Layout
-from accum_impls.verify.precision import FIRST_SCALE, Gradient, autocast, gradient_of
+from accum_impls.verify.outside import named
+from accum_impls.verify.precision import (
+    FIRST_SCALE,
+    Gradient,
+    autocast,
+    dense_gradient,
+    gradient_of,
+)
 from accum_impls.verify.sketch import sketch
 from accum_impls.verify.subject import Twin
 from accum_impls.verify.watchdog import nccl_watchdog
@@ -81,10 +88,11 @@ class Session:
         try:
             with self._watchdog(), twin.running(), self._autocast(subject.autocast_around_window):
                 subject.strategy(self._wrapped, pieces, objective, **options)
+                outside = {name: dense_gradient(p) for name, p in named(subject.outside).items()}
         except (Exception, SystemExit) as error:
             problem = error
         self._raise_on_all_ranks(problem)
-        return dict(zip(self._shapes, gradient_of(twin.model).values(), strict=True))
+        return dict(zip(self._shapes, gradient_of(twin.model).values(), strict=True)) | outside
 
     def _watchdog(self) -> AbstractContextManager[None]:
         subject = self._subject

@@ -66,13 +66,15 @@ def gradient_left_by(
 
 def gradient_of(model: nn.Module) -> Gradient:
     """Whole, dense and real tensors, with zeros for None. Under FSDP2 this is a collective."""
-    gradient = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            each: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            each = _gathered(each) if hasattr(each, "full_tensor") else each.to_dense()
-            gradient[name] = (torch.view_as_real(each) if each.is_complex() else each).detach()
-    return gradient
+    return {
+        name: dense_gradient(each) for name, each in model.named_parameters() if each.requires_grad
+    }
+
+
+def dense_gradient(parameter: Tensor) -> Tensor:
+    each: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    each = _gathered(each) if hasattr(each, "full_tensor") else each.to_dense()
+    return (torch.view_as_real(each) if each.is_complex() else each).detach()
 
 
 def _gathered(sharded: Any) -> Tensor:

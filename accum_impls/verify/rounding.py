@@ -31,7 +31,7 @@ def judge_rounding(
 ) -> Verdict:
     twin = subject.as_it_is()
     baseline = _distance_of(subject, lambda: twin.full_batch(layout), oracle)
-    weights = (each.dtype for each in subject.model.parameters() if each.requires_grad)
+    weights = (each.dtype for each in subject.trained)
     precision = coarsest([*weights, *twin.dtypes])
     observed = Session(twin).observe_without_overflow(layout, oracle.gradient).comparison
     computed_in = subject.peers.agree(coarsest([torch.float64, *twin.dtypes]))

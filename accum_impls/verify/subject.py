@@ -16,11 +16,13 @@ from accum_impls.verify import policy
 from accum_impls.verify.calling import Strategy, counts_in, sums_in
 from accum_impls.verify.comparison import Comparison
 from accum_impls.verify.copying import copy_of, copy_of_batch
-from accum_impls.verify.errors import NOT_THE_COPY, UnusableError, blaming
+from accum_impls.verify.errors import NOT_THE_COPY, NotFiniteError, UnusableError, blaming, quote
 from accum_impls.verify.float64 import Widening, counting_in_float64, double
 from accum_impls.verify.intercepting import Call, Intercepting, uncompiled
 from accum_impls.verify.layout import Layout
+from accum_impls.verify.nudge import nudged
 from accum_impls.verify.oracle import FullBatch, Loss, in_parts, oracle_of
+from accum_impls.verify.outside import WithOutside, lending
 from accum_impls.verify.peers import Peers
 from accum_impls.verify.precision import Precision, coarsest
 from accum_impls.verify.randomness import reseed, switch_off_dropout, without_dropout
@@ -43,7 +45,9 @@ class Subject:
     autocast_around_window: bool = False  # and not around each forward pass
     with_scaler: bool = False
     epsilon_at: float | None = None  # the smallest count, if an epsilon beside it is to pass
+    nudge: float = 0  # how far its copies are from the given weights
     # What `check` finds out by trying the model.
+    outside: tuple[Tensor, ...] = ()  # trained, and not in the model
     is_random: bool = False
     without_float64: Precision | None = None  # the precision that has to serve instead
 
@@ -52,8 +56,12 @@ class Subject:
         return next(self.model.parameters()).device
 
     @property
+    def trained(self) -> list[Tensor]:
+        return [*(each for each in self.model.parameters() if each.requires_grad), *self.outside]
+
+    @property
     def weight_precision(self) -> Precision:
-        return coarsest(each.dtype for each in self.model.parameters() if each.requires_grad)
+        return coarsest(each.dtype for each in self.trained)
 
     @property
     def noise(self) -> float:
@@ -99,6 +107,17 @@ class Twin:
         if sum(each.numel() for each in original.parameters()) > _WORTH_COLLECTING:
             gc.collect()  # an earlier copy may be kept by a cycle, as under DDP
         self.model = switch_off_dropout((double if self.widening else copy_of)(original))
+        self._originals = {id(each) for each in original.parameters()}
+        self.trained = WithOutside(self.model, self.subject.outside)
+        self._outside_values = [
+            each.detach().to(torch.float64 if self.widening else each.dtype, copy=True)
+            for each in self.subject.outside
+        ]
+        if self.subject.nudge:
+            own = [each.data for each in self.model.parameters() if each.requires_grad]
+            values = nudged(self.subject.trained, self.subject.nudge)
+            for weight, value in zip([*own, *self._outside_values], values, strict=True):
+                weight.copy_(value)
         self.autocast: Precision = "fp32" if self.widening else self.subject.autocast
         buffers = self.model.buffers() if self.subject.is_random else ()
         self._first_buffers = [(buffer, buffer.clone()) for buffer in buffers]
@@ -115,6 +134,7 @@ class Twin:
     def _in_use(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(lending(self.subject.outside, self._outside_values))
             stack.callback(torch.clear_autocast_cache)
             yield
 
@@ -153,11 +173,11 @@ class Twin:
     def gradient(self, shares: list[Loss]) -> FullBatch:
         if self.widening:
             with self._in_use():
-                result = oracle_of(self.model, shares, self.widening)
+                result = oracle_of(self.trained, shares, self.widening)
             self.dtypes |= self.widening.dtypes
             return result
         with self.running():
-            return in_parts(self.model, shares, self.autocast, scaled=self.subject.with_scaler)
+            return in_parts(self.trained, shares, self.autocast, scaled=self.subject.with_scaler)
 
     def summed_over(self, batches: list[Any]) -> FullBatch:
         """The objective's right answer for these batches together."""
@@ -166,14 +186,22 @@ class Twin:
         return self.gradient([self.weighted(batch, weights) for batch in batches])
 
     def full_batch(self, layout: Layout) -> FullBatch:
-        with blaming("On the whole batch, the loss"):
-            return self._full_batch(layout)
+        if not self.subject.nudge:
+            with blaming("On the whole batch, the loss"):
+                return self._full_batch(layout)
+        try:
+            result = self._full_batch(layout)
+        except Exception as error:  # as a distribution does for a parameter out of its range
+            raise NotFiniteError(f"With other weights the loss raised {quote(error)}") from error
+        if not all(each.isfinite().all() for each in result.gradient.values()):
+            raise NotFiniteError("With other weights the full batch's gradient is not finite.")
+        return result
 
     def _refuse_the_original(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Call:
         """Through the user's optimizer, a strategy would clear the wrong model's gradients."""
-        if func == _READS_GRAD and any(args[0] is p for p in self.subject.model.parameters()):
+        if func == _READS_GRAD and id(args[0]) in self._originals:
             raise UnusableError(NOT_THE_COPY)
         return func, args, kwargs
 
@@ -189,7 +217,7 @@ class Twin:
             or [lambda _: torch.zeros(())]
         )
 
-    def _referenced(self, batch: Any, share: float, model: nn.Module) -> Tensor:
+    def _referenced(self, batch: Any, share: float, _: nn.Module) -> Tensor:
         assert self.subject.reference is not None
-        terms = sums_in(self.call(self.subject.reference, model, self.own(batch)))
+        terms = sums_in(self.call(self.subject.reference, self.model, self.own(batch)))
         return share * torch.stack([each.double() for each in terms.values()]).sum()

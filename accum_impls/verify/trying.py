@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from accum_impls.verify.copying import tensors_in
 from accum_impls.verify.diagnosis.repeating import refuse_a_mean
 from accum_impls.verify.errors import UnusableError, blaming, quote
 from accum_impls.verify.layout import Layout, rows_in
+from accum_impls.verify.outside import trained_tensors_of
 from accum_impls.verify.precision import Precision, autocast, coarsest
 from accum_impls.verify.randomness import reseed
 from accum_impls.verify.subject import Subject, Twin
@@ -30,15 +32,29 @@ class Trial:
     bytes_per_element: float  # kept for backward, for each element of a batch's tensors
 
 
+def with_outside(subject: Subject, layout: Layout) -> Subject:
+    """Finds what the loss trains beside the model. That comes before any backward pass."""
+    try:
+        twin = subject.as_it_is()
+    except Exception as error:
+        raise UnusableError(f"The model cannot be copied: {quote(error)}") from error
+    found: dict[int, Tensor] = {}
+    with blaming("The objective's loss"), twin.running(), autocast(twin.autocast, subject.device):
+        for piece in layout.micro_batches:
+            found |= {id(each): each for each in trained_tensors_of(partial(twin.sums, piece))}
+    own = {id(each) for model in (subject.model, twin.model) for each in model.parameters()}
+    subject = replace(subject, outside=tuple(each for key, each in found.items() if key not in own))
+    if not subject.trained:
+        raise UnusableError("The model has no parameter that requires a gradient.")
+    return subject
+
+
 def try_out(subject: Subject, layout: Layout) -> Trial:
     piece = next(
         (each for each in layout.micro_batches if any(subject.counts([each]).values())),
         layout.micro_batches[0],
     )
-    try:
-        twin = subject.as_it_is()
-    except Exception as error:
-        raise UnusableError(f"The model cannot be copied: {quote(error)}") from error
+    twin = subject.as_it_is()
     with blaming("The objective's loss"):
         kept = _forward_and_backward(twin, piece)
         is_random = _is_random(twin, piece)

@@ -9,7 +9,7 @@ from accum_impls.verify.faults import FIXES, Finding, Weight
 from accum_impls.verify.policy import Ruling
 
 _MOST_WEIGHTS_SHOWN = 12
-_UNDECIDED = ("different_samples", "randomness", "poor_baseline")
+_UNDECIDED = ("different_samples", "randomness", "poor_baseline", "not_exercised")
 
 
 @dataclass(frozen=True, repr=False)

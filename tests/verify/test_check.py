@@ -197,8 +197,6 @@ def test_a_full_batch_that_is_too_large_is_taken_in_parts(monkeypatch, with_refe
 
 
 def test_a_pass_says_what_it_could_not_show():
-    assert "hides a mean of means" in str(checked(naive, rows=4))
-    assert "nothing was accumulated" in str(checked(rows=12))
     assert "count was trusted" in str(checked())
     assert checked(reference=mean_loss).notes == ()
 

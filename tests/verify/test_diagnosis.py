@@ -209,3 +209,75 @@ def test_a_penalty_in_every_sum_and_the_fix_that_is_given():
             lambda b: {"rows": len(b[1]), "penalty": 1},
         )
     )
+
+
+def sizes(model, batch):
+    return model(batch[0]).square().sum(1)
+
+
+def two_terms(second):
+    return Objective(
+        lambda m, b: {"classes": summed_loss(m, b), "other": second(m, b)},
+        lambda b: dict.fromkeys(["classes", "other"], len(b[1])),
+    )
+
+
+def test_two_terms_that_are_wrong_in_different_ways():
+    def wrong_twice(model, pieces, objective):
+        for piece in pieces:
+            sums = objective.loss(model, piece)
+            ((sums["classes"] / len(pieces) + sums["other"]) / len(piece[1])).backward()
+
+    verdict = checked(wrong_twice, objective=two_terms(lambda m, b: sizes(m, b).sum()))
+    assert verdict.cause == "not_divided"
+    assert "'other': The micro-batches' means were summed" in verdict.explanation
+    assert "'classes': Each micro-batch was divided by its own count" in verdict.explanation
+
+
+def test_a_term_in_which_rows_meet_is_named_and_does_not_hide_its_wrong_weight():
+    def never_divides_it(model, pieces, objective):
+        for piece in pieces:
+            sums = objective.loss(model, piece)
+            (sums["classes"] / 12 + sums["other"] / len(piece[1])).backward()
+
+    objective = two_terms(lambda m, b: m(b[0]).softmax(1).mean(0).square().sum() * len(b[1]))
+    verdict = checked(objective=objective)
+    assert (verdict.cause, "in 'other', so" in verdict.explanation) == ("batch_coupled", True)
+    verdict = checked(never_divides_it, objective=objective)
+    assert (verdict.cause, "(batch_coupled)" in verdict.explanation) == ("not_divided", True)
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        (lambda m, b: 0.1 * sizes(m, b).mean(), "not_divided"),
+        (lambda m, b: F.mse_loss(m(b[0]), b[0][:, :4]), "not_divided"),
+        (lambda m, b: sizes(m, b).sum() / b[0].abs().max(), "miscounted_denominator"),
+    ],
+)
+def test_a_part_of_a_lumped_loss_and_the_fix_that_is_given(part, cause):
+    verdict = checked(objective=Objective(lambda m, b: summed_loss(m, b) + part(m, b), count_rows))
+    assert (verdict.cause, "part 2" in verdict.explanation) == (cause, True)
+    assert ("part 1" in verdict.explanation, "term of its own" in verdict.fix) == (False, True)
+    assert checked(objective=two_terms(lambda m, b: sizes(m, b).sum()))
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda piece, pieces: 1 / sum(len(y) for _, y in pieces),
+        lambda piece, pieces: 1 / sum(x.abs().sum() for x, _ in pieces),
+        lambda piece, pieces: 1 / piece[0].abs().sum() / len(pieces),
+    ],
+    ids=["the rows", "a sum of weights", "each its own"],
+)
+def test_any_denominator_that_follows_the_data_is_a_miscount(weight):
+    def strategy(model, pieces, objective):
+        loops.accumulate(model, pieces, objective, lambda piece: weight(piece, pieces))
+
+    objective = Objective(summed_loss, lambda batch: (batch[1] + 1).sum())
+    assert checked(strategy, objective=objective).cause == "miscounted_denominator"
+
+
+def test_a_factor_that_follows_k_alone_is_not():
+    assert checked(lambda m, p, o: loops.times(len(p) ** 0.5, m, p, o)).cause == "wrong_scale"

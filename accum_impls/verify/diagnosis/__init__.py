@@ -15,15 +15,17 @@ from accum_impls.verify.diagnosis.evidence import (
     right_weights,
     same,
     table,
+    totals_of,
 )
 from accum_impls.verify.diagnosis.gap import name_gap
 from accum_impls.verify.diagnosis.repeating import refuse_a_mean
 from accum_impls.verify.diagnosis.weighing import Sample, name_weighting
 from accum_impls.verify.diagnosis.weightings import PER_RANK, tallies_of
 from accum_impls.verify.errors import StrategyRaisedError
-from accum_impls.verify.faults import Finding
+from accum_impls.verify.faults import FIXES, Finding
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.observing import Session
+from accum_impls.verify.outside import named
 from accum_impls.verify.precision import FIRST_SCALE
 from accum_impls.verify.sketch import sketch
 from accum_impls.verify.subject import Subject
@@ -40,6 +42,8 @@ def diagnose(subject: Subject, windows: list[Seen]) -> Finding:
         return finding
     columns = subject.peers.agree(columns_of(subject.for_logic(), seen.layout))
     finding = _name(subject, seen, columns, tolerance)
+    if finding.cause in ("unexplained", "not_synced"):
+        finding = _only_outside(subject, seen, columns, tolerance) or finding
     if finding.cause == "unexplained" and subject.is_random:
         explanation = "The loss stays random with dropout off and a fixed seed."
         return Finding("randomness", explanation)
@@ -64,8 +68,11 @@ def _name(subject: Subject, seen: Seen, columns: list[Column], tolerance: float)
         return _non_finite(columns)
     if not all(same(each, sketches[0], tolerance) for each in sketches):
         return _ranks_differ(seen, columns, tolerance)
-    longer = cache(partial(_longer_window, subject, seen.layout, columns, tolerance))
-    weighting = name_weighting(Sample(columns, sketches[0], tolerance), longer)
+    longer, other_rows = (
+        cache(partial(_another_window, subject, seen.layout, columns, tolerance, dropped))
+        for dropped in (0, 1)
+    )
+    weighting = name_weighting(Sample(columns, sketches[0], tolerance), longer, other_rows)
     right = right_weights(columns)
     if same(combine(columns, right), seen.right, subject.noise):
         return weighting or Finding("unexplained", "The whole is right, but a small part is not.")
@@ -84,8 +91,42 @@ def _name(subject: Subject, seen: Seen, columns: list[Column], tolerance: float)
         return replace(gap, weights=gap.weights or table(columns, right))
     if gap.cause == "poor_baseline":
         return gap if seen.observation.comparison.error < 1e-4 else weighting
-    also = f" The weights are wrong too ({weighting.cause}): {weighting.explanation}"
-    return replace(gap, explanation=gap.explanation + also, weights=weighting.weights)
+    # A wrong weight for one term can be mended whatever else that term does.
+    leads = weighting.cause != "unexplained" and len(totals_of(columns)) > 1
+    first, second = (weighting, gap) if leads else (gap, weighting)
+    return Finding(
+        first.cause,
+        f"{first.explanation} There is a second fault ({second.cause}): {second.explanation}",
+        weighting.weights,
+        gap.layer,
+        " For the second fault: ".join(each.fix or FIXES[each.cause] for each in (first, second)),
+    )
+
+
+def _only_outside(
+    subject: Subject, seen: Seen, columns: list[Column], tolerance: float
+) -> Finding | None:
+    """A loop over the model's parameters passes the others by."""
+    comparison, outside = seen.observation.comparison, named(subject.outside)
+    errors, norms = comparison.distance.by_parameter, comparison.right_norms
+    floor = subject.noise * comparison.distance.oracle_norm
+    wrong = [name for name, error in errors.items() if not error <= _FITS * norms[name] + floor]
+    if not wrong or not set(wrong) <= outside.keys():
+        return None
+    if not same(combine(columns, right_weights(columns)), seen.right, subject.noise):
+        return None
+    sketches, error = seen.observation.sketches, over(errors[wrong[0]], norms[wrong[0]])
+    if not all(same(each, sketches[0], tolerance) for each in sketches):
+        cause, what = "not_synced", "differs between the ranks"
+    elif any(math.isclose(error, abs(n - 1), rel_tol=_FITS) for n in totals_of(columns).values()):
+        cause, what = "not_divided", "was never divided by the count"
+    else:
+        cause, what = "unexplained", "is wrong"
+    return Finding(
+        cause,
+        f"The model's own gradient is right, but that of a parameter outside the model {what}.",
+        fix="Make that parameter a part of the model, to be scaled and synced with the rest.",
+    )
 
 
 def _stale(windows: list[Seen], tolerance: float) -> Finding | None:
@@ -139,12 +180,14 @@ def _ranks_differ(seen: Seen, columns: list[Column], tolerance: float) -> Findin
     )
 
 
-def _longer_window(
-    subject: Subject, layout: Layout, columns: list[Column], tolerance: float
+def _another_window(
+    subject: Subject, layout: Layout, columns: list[Column], tolerance: float, dropped: int
 ) -> Sample | None:
-    """Runs the strategy again, with each rank's first micro-batch once more at the end."""
-    by_rank = [[*pieces, pieces[0]] for pieces in layout.by_rank]
-    again = [replace(c, position=len(layout.by_rank[c.rank])) for c in columns if c.position == 0]
+    """Runs the strategy again. Each rank drops its last few, and repeats its first at the end."""
+    kept = [len(pieces) - dropped for pieces in layout.by_rank]
+    by_rank = [[*pieces[:k], pieces[0]] for pieces, k in zip(layout.by_rank, kept, strict=True)]
+    again = [replace(c, position=kept[c.rank]) for c in columns if c.position == 0]
+    columns = [c for c in columns if c.position < kept[c.rank]]
     session = Session(subject.for_logic())
     try:
         gradient = session.accumulate(Layout([], by_rank))

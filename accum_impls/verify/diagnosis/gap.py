@@ -14,6 +14,7 @@ from accum_impls.verify.diagnosis.evidence import (
     table,
     totals_of,
 )
+from accum_impls.verify.diagnosis.parts import by_parts
 from accum_impls.verify.diagnosis.repeating import constant_in_a_sum, refuse_a_mean
 from accum_impls.verify.errors import UnusableError
 from accum_impls.verify.faults import Finding
@@ -60,7 +61,7 @@ def name_gap(twin: Twin, seen: Seen, columns: list[Column]) -> Finding:
             "once for each micro-batch.",
             fix="Return it as a term of its own, with a count of 1 in every micro-batch.",
         )
-    return _coupled(twin, seen, gap)
+    return by_parts(twin, seen, columns, tolerance) or _coupled(twin, seen, columns, gap, tolerance)
 
 
 def _by_shares(seen: Seen, columns: list[Column], tolerance: float) -> Finding | None:
@@ -73,11 +74,15 @@ def _by_shares(seen: Seen, columns: list[Column], tolerance: float) -> Finding |
         shares = sum(each.due for each in weights if each.term == term)
         if total and not math.isclose(shares, 1, rel_tol=max(10 * tolerance, 1e-6)):
             return None
-    explanation = "The loss is a mean × the count, and the mean is taken over another count."
+    off = [each.term for each in weights if not math.isclose(each.got, each.due, rel_tol=1e-6)]
+    which = f"term {off[0]!r}" if off and len(totals_of(columns)) > 1 else "loss"
+    explanation = f"The {which} is a mean × the count, and the mean is taken over another count."
     return Finding("miscounted_denominator", explanation, weights)
 
 
-def _coupled(twin: Twin, seen: Seen, gap: float) -> Finding:
+def _coupled(
+    twin: Twin, seen: Seen, columns: list[Column], gap: float, tolerance: float
+) -> Finding:
     comparison = seen.observation.comparison
     worst, error = next(iter(comparison.worst(10 * twin.subject.noise).items()), ("", 0))
     where = "No layer's output shows it, so look at the loss."
@@ -86,8 +91,26 @@ def _coupled(twin: Twin, seen: Seen, gap: float) -> Finding:
     elif error > _CONCENTRATED * comparison.error:
         layer = worst.rpartition(".")[0]
         where = f"It is worst in {_describe(twin, layer)}, as with a router's balance loss."
-    explanation = f"Rows interact, so that even the right weights are off by about {percent(gap)}."
+    terms = " and ".join(map(repr, _coupled_terms(twin, seen.layout, columns, tolerance)))
+    inside = f" in {terms}" if terms else ""
+    explanation = (
+        f"Rows interact{inside}, so that even the right weights are off by about {percent(gap)}."
+    )
     return Finding("batch_coupled", f"{explanation} {where}", layer=layer)
+
+
+def _coupled_terms(
+    twin: Twin, layout: Layout, columns: list[Column], tolerance: float
+) -> list[str]:
+    """Those that do not add up, if the loss has several."""
+    totals, right, found = twin.subject.counts(layout.parts), right_weights(columns), []
+    for term in totals if len(totals) > 1 else ():
+        alone = {name: over(name == term, total) for name, total in totals.items()}
+        whole = twin.gradient([twin.weighted(part, alone) for part in layout.parts])
+        weights = [w if c.term == term else 0 for c, w in zip(columns, right, strict=True)]
+        if not same(combine(columns, weights), sketch(whole.gradient), tolerance):
+            found.append(term)
+    return found
 
 
 def _describe(twin: Twin, layer: str) -> str:
@@ -103,7 +126,8 @@ def _by_counts(twin: Twin, layout: Layout, columns: list[Column]) -> Finding | N
     )
     for term, due in whole.items():
         got = in_pieces.get(term, 0.0)
-        if math.isclose(got, due, rel_tol=1e-6):
+        is_fixed = all(each.count == due for each in columns if each.term == term)
+        if math.isclose(got, due, rel_tol=1e-6) or (is_fixed and piece_rows == rows):
             continue
         counted = f"The micro-batches' counts add up to {got:.6g}, and the batch's is {due:.6g}"
         if piece_rows == rows:

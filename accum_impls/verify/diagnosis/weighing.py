@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from accum_impls.verify.diagnosis.evidence import (
     totals_of,
 )
 from accum_impls.verify.diagnosis.weightings import Weighting, tallies_of
-from accum_impls.verify.faults import Finding
+from accum_impls.verify.faults import FIXES, Finding
 
 
 @dataclass(frozen=True)
@@ -52,39 +53,75 @@ Longer = Callable[[], Sample | None]
 _Named = tuple[Finding, list[float]]
 
 
-def name_weighting(sample: Sample, longer: Longer) -> Finding | None:
-    """None if every micro-batch got its right weight."""
+def name_weighting(
+    sample: Sample, longer: Longer, other_rows: Longer = lambda: None
+) -> Finding | None:
+    """None if every micro-batch got its right weight. `other_rows` has the same k."""
     columns = sample.columns
     right = right_weights(columns)
     if sample.fits(right):
         return None
-    if named := _by_formula(sample, longer):
+    if named := _by_formula(sample, longer, other_rows):
         return replace(named[0], weights=table(columns, named[1]))
     terms = totals_of(columns)
     for term in terms if len(terms) > 1 else ():
-
-        def longer_alone(term: str = term) -> Sample | None:
-            return None if (other := longer()) is None else other.only(term)
-
-        if named := _by_formula(sample.only(term), longer_alone):
+        again = (partial(_alone, term, each) for each in (longer, other_rows))
+        if named := _by_formula(sample.only(term), *again):
             own = iter(named[1])
             got = [next(own) if c.term == term else w for c, w in zip(columns, right, strict=True)]
             explanation = f"In the term {term!r} alone: {named[0].explanation}"
             return replace(named[0], explanation=explanation, weights=table(columns, got))
-    return _by_fitted_weights(sample)
+    fitted = _by_fitted_weights(sample, longer)
+    is_open = len(terms) > 1 and fitted.cause in ("unexplained", "gradients_lost")
+    return (_term_by_term(sample) if is_open else None) or fitted
 
 
-def _by_formula(sample: Sample, longer: Longer) -> _Named | None:
+def _alone(term: str, experiment: Longer) -> Sample | None:
+    return None if (other := experiment()) is None else other.only(term)
+
+
+def _term_by_term(sample: Sample) -> Finding | None:
+    """For terms that are wrong in different ways. The cause is that of the one furthest off."""
+    columns, found = sample.columns, []
+    got = least_squares([column.gradient for column in columns], sample.observed)
+    if got is None or not sample.fits(got):
+        return None
+    for term in totals_of(columns):
+        own = [column for column in columns if column.term == term]
+        weights = [weight for c, weight in zip(columns, got, strict=True) if c.term == term]
+        alone = Sample(own, combine(own, weights), sample.tolerance)
+        if finding := name_weighting(alone, lambda: None):
+            found.append(
+                ((alone.observed - combine(own, right_weights(own))).norm(), term, finding)
+            )
+    found.sort(key=lambda each: (each[2].cause == "unexplained", -each[0]))
+    if not found:
+        return None
+    return Finding(
+        found[0][2].cause,
+        " ".join(f"In the term {term!r}: {each.explanation}" for _, term, each in found),
+        table(columns, got),
+        fix=" ".join(dict.fromkeys(each.fix or FIXES[each.cause] for *_, each in found)),
+    )
+
+
+def _by_formula(sample: Sample, longer: Longer, other_rows: Longer) -> _Named | None:
     def holds_for_longer(weighting: Weighting) -> bool:
         return (other := longer()) is not None and other.fits(other.weights_under(weighting))
 
     exact = [each for each in weightings.EXACT if sample.fits(sample.weights_under(each))]
     confirmed = [each for each in (*exact, *_with_fixed_k(sample)) if holds_for_longer(each)]
-    for weighting in confirmed or exact:
-        return Finding(weighting.cause, weighting.explanation), sample.weights_under(weighting)
     right = right_weights(sample.columns)
-    if factor := sample.factor_on(right):
-        return _name_factor(sample, factor, longer), [factor * weight for weight in right]
+    factor = sample.factor_on(right)
+    if exact and not confirmed and factor and _changes_in(other_rows, factor):
+        exact = []  # it was k or the number of ranks only by chance
+    for weighting in confirmed or exact:
+        finding = Finding(weighting.cause, weighting.explanation, fix=weighting.fix)
+        return finding, sample.weights_under(weighting)
+    if factor:
+        return _name_factor(sample, factor, longer, other_rows), [
+            factor * weight for weight in right
+        ]
     for weighting in (weightings.PER_RANK, *weightings.MEANS, *weightings.MISCOUNTED_MEANS):
         weights = sample.weights_under(weighting)
         if factor := sample.factor_on(weights):
@@ -92,6 +129,14 @@ def _by_formula(sample: Sample, longer: Longer) -> _Named | None:
             finding = Finding(weighting.cause, weighting.explanation + further)
             return finding, [factor * weight for weight in weights]
     return None
+
+
+def _changes_in(experiment: Longer, factor: float) -> bool:
+    """Whether another window gets another uniform factor."""
+    if (other := experiment()) is None:
+        return False
+    found = other.factor_on(right_weights(other.columns))
+    return found is not None and not math.isclose(found, factor, rel_tol=other.tolerance)
 
 
 def _with_fixed_k(sample: Sample) -> list[Weighting]:
@@ -104,20 +149,24 @@ def _with_fixed_k(sample: Sample) -> list[Weighting]:
     return candidates
 
 
-def _name_factor(sample: Sample, factor: float, longer: Longer) -> Finding:
+def _name_factor(sample: Sample, factor: float, longer: Longer, other_rows: Longer) -> Finding:
     """A miscount is a denominator that something was counted for. A constant does not move."""
     tally, tolerance = tallies_of(sample.columns)[0], sample.tolerance
     denominator = tally.total / factor
     uniform = f"The direction is right, and every weight is × {factor:.6g}."
     if math.isclose(denominator, tally.all_rows, rel_tol=tolerance):
         return Finding(
-            "wrong_scale",
-            f"{uniform} The loss was divided by the {tally.all_rows} rows, not by its count.",
+            "miscounted_denominator",
+            f"The loss was divided by the {tally.all_rows} rows where its count is "
+            f"{tally.total:.6g}.",
             fix="Divide by the objective's count.",
         )
-    other = longer()
-    next_factor = other.factor_on(right_weights(other.columns)) if other else None
-    moves = next_factor is not None and not math.isclose(next_factor, factor, rel_tol=tolerance)
+    if tally.total >= 2**15 and abs(denominator - ((tally.total + 2**15) % 2**16 - 2**15)) < 0.5:
+        return Finding(
+            "miscounted_denominator",
+            f"The count of {tally.total:,.0f} wrapped around to {denominator:,.0f}, as in int16.",
+            fix="Count in int64.",
+        )
     surplus = {
         tally.all_rows: ": one more for each row, as counting before the shift gives",
         -tally.all_rows: ": one less for each row, as shifting twice gives",
@@ -134,7 +183,8 @@ def _name_factor(sample: Sample, factor: float, longer: Longer) -> Finding:
     is_counted = _is_whole(denominator, tolerance) or _is_whole(
         denominator - tally.total, tolerance
     )
-    if (hints and not is_whole_ratio) or (is_counted and (moves or not is_round)):
+    is_a_count = is_counted and (not is_round or _changes_in(longer, factor))
+    if (hints and not is_whole_ratio) or is_a_count or _changes_in(other_rows, factor):
         return Finding(
             "miscounted_denominator",
             f"The loss was divided by {denominator:.6g} where its count is {tally.total:.6g}"
@@ -143,12 +193,12 @@ def _name_factor(sample: Sample, factor: float, longer: Longer) -> Finding:
     return Finding("wrong_scale", uniform)
 
 
-def _by_fitted_weights(sample: Sample) -> Finding:
+def _by_fitted_weights(sample: Sample, longer: Longer) -> Finding:
     columns = sample.columns
     got = least_squares([column.gradient for column in columns], sample.observed)
     is_exact = got is not None and sample.fits(got)
-    if not is_exact and (partial := _with_an_end_missing(sample)):
-        got, is_exact = partial, True
+    if not is_exact and (some := _with_an_end_missing(sample)):
+        got, is_exact = some, True
     if got is None or not is_exact:
         explanation = "No weighting of the micro-batches gives this gradient."
         nearest = " The table has the nearest." if got else ""
@@ -165,8 +215,23 @@ def _by_fitted_weights(sample: Sample) -> Finding:
         pieces = len({(column.rank, column.position) for column, _ in with_targets})
         explanation = f"Of {pieces} micro-batches with targets, {len(lost)} left no gradient."
         return Finding("gradients_lost", explanation, table(columns, got))
+    if min(got) >= 0 and _follow_the_data(columns, got, longer()):
+        return Finding(
+            "miscounted_denominator",
+            "Each micro-batch was divided by a number that follows its data, and is not its count.",
+            table(columns, got),
+            fix=FIXES["not_divided"],
+        )
     explanation = "The micro-batches got the weights below, which follow no known pattern."
     return Finding("unexplained", explanation, table(columns, got))
+
+
+def _follow_the_data(columns: list[Column], got: list[float], longer: Sample | None) -> bool:
+    """Whether a micro-batch that comes again, in another place, gets the same weight again."""
+    if longer is None or len(totals_of(columns)) > 1:
+        return False
+    again = [weight for column, weight in zip(columns, got, strict=True) if column.position == 0]
+    return longer.factor_on([*got, *again]) is not None
 
 
 def _with_an_end_missing(sample: Sample) -> list[float] | None:

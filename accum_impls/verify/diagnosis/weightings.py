@@ -28,6 +28,7 @@ class Weighting:
     cause: str
     explanation: str
     formula: Callable[[Tally], float]
+    fix: str | None = None  # if the cause's usual one does not apply
 
     def weights(self, tallies: list[Tally]) -> list[float]:
         return [self.formula(tally) for tally in tallies]
@@ -92,7 +93,19 @@ _K_TIMES = "The gradient is k times too large, as when the means are summed and 
 _UNDIVIDED = "The summed losses were never divided by any count."
 _TWICE = "The loss was divided by the window's count, and then by k as well."
 
+_CLAMPED = "count is below 1, as class weights allow, and was raised to 1."
+_GUARD = "Guard only a count of zero, as in count.where(count > 0, 1), and not with clamp(min=1)."
+
 EXACT = [
+    Weighting(
+        "miscounted_denominator", f"The window's {_CLAMPED}", lambda t: 1 / max(t.total, 1), _GUARD
+    ),
+    Weighting(
+        "miscounted_denominator",
+        f"A micro-batch's {_CLAMPED}",
+        lambda t: over(min(t.count, 1), t.total),
+        _GUARD,
+    ),
     Weighting("not_divided", _SUMMED, lambda t: over(1, t.count * t.ranks)),
     Weighting("not_divided", _SUMMED, lambda t: over(1, t.count)),
     Weighting("not_divided", _K_TIMES, lambda t: over(t.k, t.total)),
