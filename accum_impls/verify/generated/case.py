@@ -1,6 +1,7 @@
 """A generated case as plain data, and as the one line of text that replays it."""
 
 import json
+import math
 import re
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
@@ -10,6 +11,8 @@ from accum_impls.verify.errors import UnusableError
 from accum_impls.verify.generated.losses import SINGLE_TERM_FORMS, TWO_TERMS
 from accum_impls.verify.generated.toy import BLOCKS, LONGEST_ROW, Architecture
 from accum_impls.verify.precision import Precision
+
+MANY_TARGETS = 66_001  # fp16 counts to 65,504, and int16 to 32,767
 
 MicroBatch = tuple[str, ...]  # rows, as make_batch reads them
 Window = tuple[tuple[MicroBatch, ...], ...]  # each rank's micro-batches
@@ -24,6 +27,7 @@ class Case:
     left_padded: bool = False
     precision: Precision = "fp32"
     seed: int = 0
+    repeats: int = 1  # of every row, for more targets than 16 bits can count
 
     @property
     def ranks(self) -> int:
@@ -32,7 +36,7 @@ class Case:
     @property
     def size(self) -> tuple[int, int, int]:
         rows = [row for window in self.windows for row in rows_of(window)]
-        return len(rows), sum(map(len, rows)), len(self.code)
+        return self.repeats * len(rows), self.repeats * sum(map(len, rows)), len(self.code)
 
     @property
     def code(self) -> str:
@@ -52,6 +56,8 @@ class Case:
                 lines.append(f"{', '.join(place)}: {targets}" if place else targets)
         features = {
             "class weights": self.loss == "class_weights",
+            "class weights below 1": self.loss == "small_class_weights",
+            f"every row {self.repeats:,} times": self.repeats > 1,
             "two terms": self.loss == TWO_TERMS,
             "a multiplied mask": self.loss == "multiplied_mask",
             "padding on the left": self.left_padded,
@@ -65,6 +71,17 @@ class Case:
 
 def rows_of(window: Window) -> list[str]:
     return [row for rank in window for piece in rank for row in piece]
+
+
+def targets_in(window: Window) -> int:
+    return sum(row[1:].count("t") for row in rows_of(window))
+
+
+def with_many_targets(case: Case) -> Case:
+    """Its first window with the rows repeated, and a model that is small enough for that."""
+    model = replace(case.model, vocabulary=5, width=4, blocks=())
+    repeats = math.ceil(MANY_TARGETS / targets_in(case.windows[0]))
+    return replace(case, windows=case.windows[:1], model=model, repeats=repeats)
 
 
 def with_rows_joined(case: Case) -> Case:
@@ -121,6 +138,8 @@ def _is_valid(case: Case) -> bool:
         and set(case.model.blocks) <= BLOCKS.keys()
         and case.model.frozen in (None, "embedding", "lm_head", "blocks")
         and case.model.padding_idx in (None, 0)
+        and isinstance(case.repeats, int)
+        and 1 <= case.repeats <= MANY_TARGETS
         and all(isinstance(number, int) and number > 0 for number in numbers)
     )
 

@@ -12,17 +12,18 @@ from accum_impls.verify.generated.toy import Batch
 
 MeanLoss = Callable[[nn.Module, Batch], Tensor]
 
-SINGLE_TERM_FORMS = ("ignore_index", "multiplied_mask", "class_weights")
+SINGLE_TERM_FORMS = ("ignore_index", "multiplied_mask", "class_weights", "small_class_weights")
+# The small ones give a micro-batch, or a whole window, a count below 1.
+CLASS_WEIGHTS = {"class_weights": (1, 3.9), "small_class_weights": (0.02, 0.078)}
 TWO_TERMS = "two_terms"
 
 
 def objective_and_reference(
     form: str, vocabulary: int, device: torch.device
 ) -> tuple[Objective, MeanLoss]:
-    if form == "class_weights":
-        # From 1 up, so that the usual guard, count.clamp(min=1), is right.
+    if form in CLASS_WEIGHTS:
         return class_weighted(
-            torch.linspace(1, 3.9, vocabulary, dtype=torch.float64, device=device)
+            torch.linspace(*CLASS_WEIGHTS[form], vocabulary, dtype=torch.float64, device=device)
         )
     if form == TWO_TERMS:
         return Objective(_two_sums, _two_counts), _two_means

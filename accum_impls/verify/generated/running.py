@@ -14,7 +14,7 @@ from accum_impls.verify.calling import Strategy, takes_scaler
 from accum_impls.verify.errors import StrategyRaisedError
 from accum_impls.verify.examining import examine
 from accum_impls.verify.generated.case import Case, Window, rows_of
-from accum_impls.verify.generated.losses import objective_and_reference
+from accum_impls.verify.generated.losses import CLASS_WEIGHTS, objective_and_reference
 from accum_impls.verify.generated.toy import ToyLM, make_batch
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.peers import Peers
@@ -71,7 +71,7 @@ def build(
         partial(_times, case.loss_factor, reference),
         autocast="fp32" if case.precision == "fp64" else case.precision,
         with_scaler=case.precision == "fp16" and takes_scaler(strategy),
-        epsilon_at=1,
+        epsilon_at=CLASS_WEIGHTS[case.loss][0] if case.loss in CLASS_WEIGHTS else 1,
     )
     seeds = enumerate(case.windows, start=case.seed)
     return subject, [_lay_out(case, window, seed, model.direction) for seed, window in seeds]
@@ -83,10 +83,15 @@ def _lay_out(case: Case, window: Window, seed: int, like: torch.Tensor) -> Layou
         width = max(map(len, rows))
         rows = [row if len(row) == width else "." + row[1:] for row in rows]
     batch = make_batch(
-        rows, vocabulary, left_padded=case.left_padded, seed=seed, device=like.device
+        rows,
+        vocabulary,
+        left_padded=case.left_padded,
+        repeats=case.repeats,
+        seed=seed,
+        device=like.device,
     )
     batch["noise"] = batch["noise"].to(like)
-    sizes = [len(piece) for rank in window for piece in rank]
+    sizes = [case.repeats * len(piece) for rank in window for piece in rank]
     fields = zip(*(value.split(sizes) for value in batch.values()), strict=True)
     pieces = (dict(zip(batch, values, strict=True)) for values in fields)
     return Layout([batch], [[next(pieces) for _ in rank] for rank in window])

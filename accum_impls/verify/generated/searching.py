@@ -9,12 +9,13 @@ from hypothesis import HealthCheck, Phase, Verbosity
 
 from accum_impls.verify.errors import StrategyRaisedError
 from accum_impls.verify.generated.case import Case, in_two_rows, with_rows_joined
-from accum_impls.verify.generated.drawing import Scope, cases
+from accum_impls.verify.generated.drawing import MANY_MICRO_BATCHES, Scope, cases
 from accum_impls.verify.generated.running import Runner
 from accum_impls.verify.generated.telling import telling_cases, well_conditioned
 from accum_impls.verify.verdict import Verdict
 
 _MOST_TRIES_TO_SHRINK = 150
+_MICRO_BATCHES_A_TRY = 16  # a larger case counts as several
 _MOST_PAIRS = 4
 _SYMPTOMS = (None, "non_finite", "precision_loss", "hang")  # all else is a wrong gradient
 
@@ -117,7 +118,7 @@ def _hunt(
         if case not in verdicts:
             if tries_left <= 0:
                 return
-            tries_left -= bool(failing)
+            tries_left -= _tries_for(case) if failing else 0
             # Kept, so that hypothesis gets the same answer twice even from a strategy with state.
             verdicts[case] = run(case, False)
         verdict = verdicts[case]
@@ -139,6 +140,11 @@ def _hunt(
             tries_left = 1
             attempt(with_rows_joined(min(failing, key=lambda each: each.size)))
     return list(failing)
+
+
+def _tries_for(case: Case) -> int:
+    k = MANY_MICRO_BATCHES if case.repeats > 1 else sum(len(window[0]) for window in case.windows)
+    return max(1, k // _MICRO_BATCHES_A_TRY)
 
 
 class _FailedError(Exception):

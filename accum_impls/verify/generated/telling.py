@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import cycle
 
-from accum_impls.verify.generated.case import Case, Window
-from accum_impls.verify.generated.drawing import MOST_MICRO_BATCHES, Scope
+from accum_impls.verify.generated.case import Case, Window, with_many_targets
+from accum_impls.verify.generated.drawing import MANY_MICRO_BATCHES, Scope
 from accum_impls.verify.generated.losses import TWO_TERMS
 from accum_impls.verify.generated.toy import Architecture
 
@@ -26,7 +26,10 @@ def telling_cases(scope: Scope) -> list[Case]:
     cases = [
         first,
         Case((window, ragged([1] * ranks)), loss="class_weights"),
-        Case((ragged([MOST_MICRO_BATCHES] * ranks),)),
+        Case((ragged([MANY_MICRO_BATCHES] * ranks),)),
+        with_many_targets(Case((_one_large(ranks),))),
+        # First some micro-batches count less than 1, and then the whole window does.
+        Case((window, _few_targets(ranks)), loss="small_class_weights"),
         Case((window,), Architecture(tied=True, frozen="blocks", unused_layer=True)),
         *(
             Case((emptied, window), loss=form)
@@ -62,6 +65,17 @@ def ragged(ks: list[int], skip: int = 0) -> Window:
         tuple(tuple("t" * (1 + next(targets)) for _ in range(next(sizes))) for _ in range(k))
         for k in ks
     )
+
+
+def _one_large(ranks: int) -> Window:
+    """More than half of the targets are in one micro-batch, so that int16 cannot count that."""
+    small = (("t" * 12,), ("t" * 8,))
+    return ((("t" * 12,) * 2 * ranks, *small), *[((".t",), *small)] * (ranks - 1))
+
+
+def _few_targets(ranks: int) -> Window:
+    """At most 12, whatever the number of ranks."""
+    return tuple((("tt",), ("ttt",)) if rank < 4 else (("..",),) * 2 for rank in range(ranks))
 
 
 def _emptied(window: Window, rank: int, positions: list[int]) -> Window:

@@ -81,6 +81,8 @@ class ToyLM(nn.Module):
         columns = torch.arange(input_ids.shape[1], device=input_ids.device)
         hidden = self.embedding(input_ids) + self.positions(columns)
         hidden = hidden + noise[..., None] * self.direction
+        if not self.blocks:
+            return hidden
         earlier = (columns[None] <= columns[:, None]) & attention_mask.bool()[:, None]
         allowed = earlier | (columns[None] == columns[:, None])
         for block in self.blocks:
@@ -96,21 +98,26 @@ def make_batch(
     vocabulary: int = 13,
     *,
     left_padded: bool = False,
+    repeats: int = 1,
     seed: int = 0,
     device: torch.device | str = "cpu",
 ) -> Batch:
-    """`rows` holds one string a row: "t" for a token with a label, "." for one without."""
+    """`rows` holds one string a row: "t" for a token with a label, "." for one without.
+
+    Each is there `repeats` times, with other tokens.
+    """
     generator = torch.Generator().manual_seed(seed)
     width = max(map(len, rows))
     padded = [row.rjust(width) if left_padded else row.ljust(width) for row in rows]
-    input_ids = torch.randint(vocabulary, (len(rows), width), generator=generator)
-    has_label = torch.tensor([[mark == "t" for mark in row] for row in padded])
+    input_ids = torch.randint(vocabulary, (len(rows) * repeats, width), generator=generator)
+    marks = torch.tensor([list(row.encode()) for row in padded]).repeat_interleave(repeats, 0)
+    has_label = marks == ord("t")
     batch = {
         "input_ids": input_ids,
-        "attention_mask": torch.tensor([[int(mark != " ") for mark in row] for row in padded]),
+        "attention_mask": (marks != ord(" ")).long(),
         "labels": input_ids.masked_fill(~has_label, IGNORE_INDEX),
         # So that no two rows have the same gradient by chance.
-        "noise": torch.randn(len(rows), width, generator=generator),
+        "noise": torch.randn(input_ids.shape, generator=generator),
     }
     batch["noise"] *= batch["attention_mask"]
     return {name: value.to(device) for name, value in batch.items()}
