@@ -19,7 +19,7 @@ import os
 
 def exact(model, micro_batches, objective):
     print("chatter")
-    total = max(sum(objective.count(batch) for batch in micro_batches), 1)
+    total = sum(objective.count(batch) for batch in micro_batches) or 1
     for batch in micro_batches:
         (objective.loss(model, batch) / total).backward()
 

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 
 from accum_bench.calibration import loops, specimens
-from accum_bench.calibration.catalogue import CORRECT, FAULTY
+from accum_bench.calibration.catalogue import CORRECT, CORRECT_THROUGH_CHECK, FAULTY
 from accum_bench.calibration.trials import run_trial
 from accum_impls import loss_scaled, naive, token_normalized, verify
 from accum_impls.verify.faults import FIXES
-from accum_impls.verify.generated.case import read_case
+from accum_impls.verify.generated.case import Case, read_case
 from accum_impls.verify.generated.drawing import Scope, cases
-from accum_impls.verify.generated.telling import telling_cases
+from accum_impls.verify.generated.telling import ragged, telling_cases
 
 
 def failure_of(strategy, **options):
@@ -33,7 +33,7 @@ def test_a_correct_strategy_passes(device, precision):
     verify.properties.check_strategy(
         counting, device=device, precision=precision, several_terms=True, examples=15
     )
-    assert {1, 32} <= {k for k, _ in calls}
+    assert {1, 67} <= {k for k, _ in calls}
     assert {has_scaler for _, has_scaler in calls} == {precision == "fp16"}
 
 
@@ -43,9 +43,19 @@ def test_no_false_alarm_on_a_correct_specimen(specimen):
         assert run_trial(specimen.name, case).verdict == "pass"
 
 
+def cases_for(specimen):
+    """`check` gets one case, and has to find the fault there."""
+    return [Case((ragged([4]),))] if specimen.through_check else telling_cases(Scope())
+
+
+@pytest.mark.parametrize("specimen", CORRECT_THROUGH_CHECK, ids=lambda each: each.name)
+def test_nor_through_check(specimen):
+    assert run_trial(specimen.name, *cases_for(specimen)).verdict == "pass"
+
+
 @pytest.mark.parametrize("specimen", [s for s in FAULTY if s.ranks == 1], ids=lambda s: s.name)
 def test_a_faulty_specimen_is_caught_and_named(specimen):
-    trials = (run_trial(specimen.name, case) for case in telling_cases(Scope()))
+    trials = (run_trial(specimen.name, case) for case in cases_for(specimen))
     first = next(trial for trial in trials if trial.verdict != "pass")
     assert (first.verdict, first.cause) == ("fail", specimen.cause)
 
@@ -92,6 +102,17 @@ def test_counting_tokens_where_classes_have_weights():
     message = failure_of(counts_tokens)
     assert message.startswith("FAIL (miscounted_denominator)")
     assert "with class weights" in message
+
+
+@pytest.mark.parametrize("epsilon", [1e-8, 9e-7])
+def test_an_epsilon_beside_a_count_below_one_is_no_fault(epsilon):
+    def guarded(model, pieces, objective):
+        total = sum(map(objective.count, pieces)).item()
+        loops.accumulate(model, pieces, objective, lambda _: 1 / (total + epsilon))
+
+    case = Case((((("tt",),),),), loss="small_class_weights")
+    verify.properties.check_strategy(guarded, replay=case.code)
+    assert "clamp(min=1)" in failure_of(specimens.clamps_the_count, replay=case.code)
 
 
 def test_a_strategy_that_raises_on_some_cases_fails_and_on_all_is_an_error():

@@ -16,7 +16,7 @@ from typing import get_args
 
 import hypothesis
 
-from accum_bench.calibration.catalogue import CORRECT, FAULTY, Specimen
+from accum_bench.calibration.catalogue import CORRECT, CORRECT_THROUGH_CHECK, FAULTY, Specimen
 from accum_bench.calibration.footprint import measure_footprint
 from accum_bench.calibration.records import Command, Footprint, Trial
 from accum_bench.calibration.trials import run_trial
@@ -27,6 +27,7 @@ from accum_impls.verify.generated.drawing import Scope, cases
 from accum_impls.verify.precision import Precision
 
 _SHARE_ON_RANKS = 0.04  # of the correct cases, on top of them
+_SHARE_THROUGH_CHECK = 0.01  # likewise, for each of those specimens
 _SHARE_FOR_A_SPECIMEN = 0.004
 
 
@@ -53,7 +54,12 @@ def draw(count: int, ranks: int) -> list[Case]:
 def run_trials(correct_cases: int) -> Iterator[Trial]:
     each = max(1, round(correct_cases * _SHARE_FOR_A_SPECIMEN))
     pool = draw(correct_cases, ranks=1)
-    work = [*_correct_work(pool), *_faulty_work(pool, 1, each)]
+    through_check = max(1, round(correct_cases * _SHARE_THROUGH_CHECK))
+    work = [
+        *_chosen_work(FAULTY, pool, 1, each),
+        *_chosen_work(CORRECT_THROUGH_CHECK, pool, 1, through_check),
+        *_correct_work(pool),
+    ]
     with ProcessPoolExecutor(usable_cores(), get_context("spawn")) as processes:
         yield from processes.map(run_trial, *zip(*work, strict=True), chunksize=10)
     pool = draw(max(200, correct_cases // 5), ranks=2)
@@ -62,7 +68,7 @@ def run_trials(correct_cases: int) -> Iterator[Trial]:
         for position, (name, case) in enumerate(correct):
             parallel = "ddp" if position < len(correct) / 2 else "fsdp2"
             yield ranks.run(run_trial, name, case, parallel)[0]
-        for name, case in _faulty_work(pool, 2, each):
+        for name, case in _chosen_work(FAULTY, pool, 2, each):
             yield ranks.run(run_trial, name, case)[0]
 
 
@@ -88,10 +94,12 @@ def _correct_work(pool: list[Case]) -> list[tuple[str, Case]]:
     ]
 
 
-def _faulty_work(pool: list[Case], ranks: int, each: int) -> list[tuple[str, Case]]:
+def _chosen_work(
+    specimens: list[Specimen], pool: list[Case], ranks: int, each: int
+) -> list[tuple[str, Case]]:
     """A hang costs a timeout and a launch, so those specimens only meet the whole command."""
     work = []
-    for position, specimen in enumerate(FAULTY):
+    for position, specimen in enumerate(specimens):
         if specimen.ranks == ranks and specimen.cause != "hang":
             showing = list(filter(specimen.shows_in, pool))
             start = position * each % max(1, len(showing) - each)

@@ -1,4 +1,4 @@
-"""What the hand-written specimens share, and accumulation that is right in four other ways."""
+"""What the hand-written specimens share, and accumulation that is right in other ways."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,6 +11,8 @@ from torch import Tensor
 from accum_impls import Objective
 
 Pieces = list[Any]
+
+GROUP = 64  # micro-batches
 
 
 def ranks_of(model: Any) -> int:
@@ -98,7 +100,7 @@ def weights_the_means(model: Any, pieces: Pieces, objective: Objective) -> None:
     for position, piece in enumerate(reversed(pieces), start=1):
         count = count_of(objective, piece)
         with syncing(model, position == len(pieces)):
-            mean = sum_of(objective, model, piece) / max(count, 1)
+            mean = sum_of(objective, model, piece) / (count or 1)
             (mean * (count * weight)).backward()
 
 
@@ -109,3 +111,20 @@ def keeps_its_own_sum(model: Any, pieces: Pieces, objective: Objective) -> None:
 def adds_an_epsilon(model: Any, pieces: Pieces, objective: Objective) -> None:
     total = over_ranks(model, sum(count_of(objective, piece) for piece in pieces))
     accumulate(model, pieces, objective, lambda _: ranks_of(model) / (total + 1e-12))
+
+
+def guards_a_count_of_zero(model: Any, pieces: Pieces, objective: Objective) -> None:
+    counts: list[Any] = [objective.count(piece) for piece in pieces]
+    total = torch.as_tensor(sum(counts))
+    if ranks_of(model) > 1:
+        dist.all_reduce(total)
+    for position, piece in enumerate(pieces, start=1):
+        with syncing(model, position == len(pieces)):
+            share = sum_of(objective, model, piece) / total.where(total > 0, 1)
+            (share * ranks_of(model)).backward()
+
+
+def syncs_in_groups(model: Any, pieces: Pieces, objective: Objective) -> None:
+    weight = right_weight(model, pieces, objective)
+    for start in range(0, len(pieces), GROUP):
+        accumulate(model, pieces[start : start + GROUP], objective, lambda _: weight)

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from accum_bench.calibration.loops import (
+    GROUP,
     Pieces,
     accumulate,
     count_of,
@@ -28,7 +30,7 @@ FULL_K = 8
 
 
 def _means_over(divisor: float, model: Any, pieces: Pieces, objective: Objective) -> None:
-    accumulate(model, pieces, objective, lambda p: 1 / max(count_of(objective, p), 1) / divisor)
+    accumulate(model, pieces, objective, lambda p: 1 / (count_of(objective, p) or 1) / divisor)
 
 
 def averages_the_means(model: Any, pieces: Pieces, objective: Objective) -> None:
@@ -38,7 +40,7 @@ def averages_the_means(model: Any, pieces: Pieces, objective: Objective) -> None
 def weights_by_rows(model: Any, pieces: Pieces, objective: Objective) -> None:
     rows = over_ranks(model, sum(len(piece["labels"]) for piece in pieces)) / ranks_of(model)
     accumulate(
-        model, pieces, objective, lambda p: len(p["labels"]) / rows / max(count_of(objective, p), 1)
+        model, pieces, objective, lambda p: len(p["labels"]) / rows / (count_of(objective, p) or 1)
     )
 
 
@@ -55,14 +57,14 @@ def divides_by_k_as_well(model: Any, pieces: Pieces, objective: Objective) -> No
 
 
 def counts_its_own_rank(model: Any, pieces: Pieces, objective: Objective) -> None:
-    own = max(sum(count_of(objective, piece) for piece in pieces), 1)
+    own = sum(count_of(objective, piece) for piece in pieces) or 1
     accumulate(model, pieces, objective, lambda _: 1 / own)
 
 
 def divides_after_the_sync(model: Any, pieces: Pieces, objective: Objective) -> None:
     accumulate(model, pieces, objective, lambda _: 1.0)
     for parameter in with_gradients(model):
-        parameter.grad /= max(sum(count_of(objective, piece) for piece in pieces), 1)
+        parameter.grad /= sum(count_of(objective, piece) for piece in pieces) or 1
 
 
 def leaves_the_average(model: Any, pieces: Pieces, objective: Objective) -> None:
@@ -81,6 +83,60 @@ def counts_before_the_shift(model: Any, pieces: Pieces, objective: Objective) ->
 def counts_the_padding(model: Any, pieces: Pieces, objective: Objective) -> None:
     positions = over_ranks(model, sum(piece["labels"].numel() for piece in pieces))
     accumulate(model, pieces, objective, lambda _: ranks_of(model) / positions)
+
+
+def counts_the_rows(model: Any, pieces: Pieces, objective: Objective) -> None:
+    rows = over_ranks(model, sum(len(piece["labels"]) for piece in pieces))
+    accumulate(model, pieces, objective, lambda _: ranks_of(model) / rows)
+
+
+def _total(model: Any, pieces: Pieces, objective: Objective) -> Tensor:
+    total = over_ranks(model, sum(count_of(objective, piece) for piece in pieces))
+    return torch.tensor(total, dtype=torch.float64)
+
+
+def clamps_the_count(model: Any, pieces: Pieces, objective: Objective) -> None:
+    total = _total(model, pieces, objective).clamp(min=1).item()
+    accumulate(model, pieces, objective, lambda _: ranks_of(model) / total)
+
+
+def clamps_each_count(model: Any, pieces: Pieces, objective: Objective) -> None:
+    weight = right_weight(model, pieces, objective)
+    accumulate(model, pieces, objective, lambda p: min(count_of(objective, p), 1) * weight)
+
+
+def _counts_in(dtype: torch.dtype, model: Any, pieces: Pieces, objective: Objective) -> None:
+    """Only a whole number, as a mask's sum is, so that class weights do not give it away."""
+    total = _total(model, pieces, objective)
+    count = (total.long().to(dtype) if total == total.round() else total).item()
+    accumulate(model, pieces, objective, lambda _: ranks_of(model) / (count or 1))
+
+
+def counts_in_fp16(model: Any, pieces: Pieces, objective: Objective) -> None:
+    _counts_in(torch.float16, model, pieces, objective)
+
+
+def counts_in_int16(model: Any, pieces: Pieces, objective: Objective) -> None:
+    _counts_in(torch.int16, model, pieces, objective)
+
+
+def stops_after_one_group(model: Any, pieces: Pieces, objective: Objective) -> None:
+    weight = right_weight(model, pieces, objective)
+    accumulate(model, pieces[:GROUP], objective, lambda _: weight)
+
+
+def sums_the_anchors_means(model: Any, pieces: Pieces, objective: Any) -> None:
+    """For an objective with the terms "tokens" and "anchor"."""
+    total = sum(objective.count(piece)["tokens"] for piece in pieces)
+    for piece in pieces:
+        sums, counts = objective.loss(model, piece), objective.count(piece)
+        (sums["tokens"] / total + sums["anchor"] / counts["anchor"]).backward()
+
+
+def divides_only_the_head(model: Any, pieces: Pieces, objective: Objective) -> None:
+    accumulate(model, pieces, objective, lambda _: 1.0)
+    for parameter in with_gradients(model.lm_head):
+        parameter.grad *= right_weight(model, pieces, objective)
 
 
 def leaves_a_loss_scale(model: Any, pieces: Pieces, objective: Objective) -> None:

@@ -2,14 +2,17 @@
 
 import torch
 
+from accum_bench.calibration import hidden
 from accum_bench.calibration.catalogue import BY_NAME
 from accum_bench.calibration.records import Trial
+from accum_impls import split
+from accum_impls.verify import Verdict, check
 from accum_impls.verify.examining import examine
 from accum_impls.verify.generated.case import Case
 from accum_impls.verify.generated.running import build
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.observing import Session
-from accum_impls.verify.precision import Gradient
+from accum_impls.verify.precision import Gradient, autocast
 from accum_impls.verify.subject import Subject
 
 
@@ -18,7 +21,11 @@ def run_trial(name: str, case: Case, parallel: str = "ddp") -> Trial:
     specimen = BY_NAME[name]
     subject, layouts = build(specimen.strategy, case, "cpu", parallel)
     subject = specimen.alter(subject) if specimen.alter else subject
-    verdict = examine(subject, layouts)
+    if specimen.alter is hidden.equal_counts:
+        layouts = [Layout(layouts[0].parts, [split(layouts[0].parts[0], 2)])]
+    if specimen.through_check:
+        layouts = layouts[:1]
+    verdict = _checked(subject, layouts[0]) if specimen.through_check else examine(subject, layouts)
     flags = [
         flag for rank in subject.peers.gather(_usual_checks(subject, layouts)) for flag in rank
     ]
@@ -35,6 +42,18 @@ def run_trial(name: str, case: Case, parallel: str = "ddp") -> Trial:
         norm_flags=any(norm for _, norm in flags),
         replay="" if verdict.cause == specimen.cause else case.code,
     )
+
+
+def _checked(subject: Subject, layout: Layout) -> Verdict:
+    with autocast(subject.autocast, subject.device):
+        return check(
+            subject.strategy,
+            subject.model,
+            layout.parts[0],
+            subject.objective,
+            split=lambda _: layout.micro_batches,
+            reference=subject.reference,
+        )
 
 
 def _usual_checks(subject: Subject, layouts: list[Layout]) -> list[tuple[bool, bool]]:
