@@ -7,16 +7,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from itertools import permutations, product
 from pathlib import Path
 
 from accum_bench import own_files, store
 from accum_bench.compare import compare
-from accum_bench.errors import InputError, refusing
+from accum_bench.compare.changes import Changes
+from accum_bench.errors import ExitStatus, InputError, refusing
 from accum_bench.report.wording import describe_hardware
+from accum_bench.schema import Timing
 from accum_impls import token_normalized
 
 PLANTED = 0.25
+LAST_DAY_OF_SHAPING = "2026-12-26"  # later runs had no part in choosing the rule
 RUN = (
     "run --device cpu --ranks 1 --batch 8 --micro-batch 2 --micro-batch 4 --strategy naive "
     "--strategy tuned --strategy false_alarms.py:planted"
@@ -56,21 +60,44 @@ def measure(out: Path, runs: int, repeats: int) -> None:
             shutil.copy(Path(folder, "out", store.FILE_NAME), kept)
 
 
+def slowed_throughout(run: Path, folder: Path) -> Path:
+    """A copy in which every step took longer, and the yardstick did not."""
+    results = store.load(run)
+    store.create(copy := folder / run.name, results.header)
+    for record in results.records:
+        slower = {}
+        if isinstance(record, Timing):
+            slower["seconds_by_rank"] = [each * (1 + PLANTED) for each in record.seconds_by_rank]
+        store.append(copy, record.model_copy(update=slower))
+    return copy
+
+
 def page(out: Path) -> str:
     same, slow = (sorted(out.glob(f"runs/*-{kind}")) for kind in ("same", "slow"))
-    alarms = [bool(compare(*pair, 0.1).worse) for pair in permutations(same, 2)]
+    unchanged = [compare(*pair, 0.1) for pair in permutations(same, 2)]
     slowed = [compare(*pair, 0.1) for pair in product(same, slow)]
-    missed = [each for each in slowed if not any("planted" in line for line in each.worse)]
-    warned = sum(any("could go unseen" in line for line in each.warnings) for each in missed)
+    with tempfile.TemporaryDirectory() as folder:
+        copies = {run: slowed_throughout(run, Path(folder)) for run in same}
+        throughout = [compare(old, copies[new], 0.1) for old, new in permutations(same, 2)]
+    named = sum(any("planted" in line for line in each.worse) for each in slowed)
     header = store.load(same[0]).header
     environment, repeats = header.environment, header.repeats
     command = f"nox -s false_alarms -- --runs {len(same + slow)} --repeats {repeats}"
+    role = "These runs are held out: `compare`'s rule was fixed before they were first scored."
+    if header.started[:10] <= LAST_DAY_OF_SHAPING:
+        role = (
+            "`compare`'s rule was shaped on these runs, so the figures flatter it. See the "
+            "[held-out runs](../false-alarms-held-out/README.md) for a fair measure."
+        )
     return (
-        "# How far `compare` can be trusted\n\n| comparisons | flagged |\n|---|---|\n"
-        f"| identical code | {sum(alarms)} of {len(alarms)} |\n"
-        f"| one strategy of three made {PLANTED:.0%} slower | {len(slowed) - len(missed)} of "
-        f"{len(slowed)} |\n\nOf the {len(missed)} misses, {warned} warned that the launches vary "
-        "too much to show a slowdown at the threshold.\n\n"
+        f"# How far `compare` can be trusted\n\n{role}\n\n"
+        "| NEW | comparisons | worse (exit 1) | cannot tell (exit 3) | passed (exit 0) |\n"
+        "|---|---|---|---|---|\n"
+        + table_row("identical code", unchanged)
+        + table_row(f"one strategy of three made {PLANTED:.0%} slower", slowed)
+        + table_row(f"every stored step time × {1 + PLANTED}", throughout)
+        + "\nFor identical code, exit 1 is a false alarm. In the other rows, exit 0 is a miss. "
+        f"The slowed strategy was named in {named} comparisons.\n\n"
         f"These are all pairs of {len(same)} unchanged runs, in both orders, and of those with "
         f"{len(slow)} slowed runs. Pairs share runs, so they are not independent. Each run is "
         f"`accum-bench {RUN}`, with {repeats} launches of 3 steps, and `compare` has its "
@@ -78,6 +105,12 @@ def page(out: Path) -> str:
         f"```sh\n{command}\n```\n\n{describe_hardware(environment)}; torch "
         f"{environment.versions['torch']}. The raw results are in [runs](runs).\n"
     )
+
+
+def table_row(title: str, comparisons: list[Changes]) -> str:
+    counts = Counter(each.status for each in comparisons)
+    statuses = ExitStatus.CHECK_FAILED, ExitStatus.INCONCLUSIVE, ExitStatus.DONE
+    return f"| {title} | {len(comparisons)} | {' | '.join(str(counts[e]) for e in statuses)} |\n"
 
 
 def main() -> None:

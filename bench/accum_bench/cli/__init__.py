@@ -189,7 +189,7 @@ def compare(
         float, option("PERCENT", "A smaller slowdown or growth of memory passes. Left out: 10.")
     ] = 10,
 ) -> None:
-    """Find regressions. Exit with 1 on a worse verdict, or a measurably slower or larger step."""
+    """Find worse verdicts, speed or memory. Exit with 1 on any, and with 3 if it cannot tell."""
     from accum_bench.cli.compare import compare_folders
 
     raise typer.Exit(compare_folders(old, new, threshold))

@@ -7,6 +7,8 @@ from accum_bench.compare import compare
 from accum_bench.errors import ExitStatus, InputError
 from accum_bench.report.wording import plural
 
+_MOST_LINES = 10  # for one reason
+
 
 def compare_folders(old: Path, new: Path, threshold: float) -> ExitStatus:
     if not threshold >= 0:
@@ -14,16 +16,20 @@ def compare_folders(old: Path, new: Path, threshold: float) -> ExitStatus:
     found = compare(old, new, threshold / 100)
     for warning in found.warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    groups = {"WORSE": found.worse, "Better": found.better, "Not judged": found.unjudged}
+    groups = {"WORSE:": found.worse, "Better:": found.better, "Also changed:": found.other}
+    for reason, lines in found.unjudged.items():
+        more = [f"and {len(lines) - _MOST_LINES:,} more"] if len(lines) > _MOST_LINES else []
+        groups[f"CANNOT TELL. {reason}"] = lines[:_MOST_LINES] + more
     for title, lines in groups.items():
         if lines:
-            print("\n".join([f"{title}:", *(f"  {line}" for line in lines), ""]))
+            print("\n".join([title, *(f"  {line}" for line in lines), ""]))
     compared = f"Compared {plural(found.compared, found.unit)}"
     if found.worse:
         print(f"{compared}: {plural(len(found.worse), 'change')} for the worse.")
-        return ExitStatus.CHECK_FAILED
-    if found.better or found.unjudged:
+    elif found.unjudged:
+        print(f"{compared}: inconclusive. It cannot tell whether NEW is worse.")
+    elif found.better or found.other:
         print(f"{compared}: no measurable difference for the worse.")
     else:
         print(f"{compared}: no measurable difference.")
-    return ExitStatus.DONE
+    return found.status

@@ -1,88 +1,137 @@
-"""Whether a step got slower, given how much launches vary and how fast the machine was."""
+"""Whether a step got slower, did not, or cannot be told from how much the launches vary."""
 
 import math
 from collections import defaultdict
-from statistics import fmean, variance
-from typing import Any
+from dataclasses import dataclass
+from statistics import fmean
 
-from scipy import stats
+import numpy as np
 
 from accum_bench.compare.changes import Changes, Pairs
-from accum_bench.report.wording import number, plural
+from accum_bench.compare.shifts import Launches, Shift, shifts_between
+from accum_bench.compare.sides import Row
+from accum_bench.report.wording import number
 
-_FALSE_ALARMS = 0.05  # for the whole comparison
-_UNSEEN_DRIFT = 0.25  # a busy machine slows a step more than it slows the yardstick
+# The chances of a false alarm in the whole comparison, which add up to 5%.
+_ALONE, _AGAINST_OTHERS = 0.01, 0.04
+_MISSES = 0.05  # of a slowdown of twice the threshold; a larger one is missed less often
+# For each unit that the yardstick loses on a busy machine, a step may lose this much more,
+# and one configuration this much more than another.
+_UNSEEN_DRIFT, _UNEVEN_DRIFT = 0.35, 0.2
 _DRIFT_WORTH_SAYING = math.log(1.05)
+_MOST_REPEATS = 50
+_TWO_LAUNCHES = "The speed of these cannot be judged. Make both runs with --repeats 2 or more."
 
 
-def compare_speed(pairs: Pairs, threshold: float, changes: Changes) -> None:
-    """On the logarithms of launch times. The variance is pooled, since launches are few."""
-    timed = {name: pair for name, pair in pairs.items() if all(len(e.seconds) > 1 for e in pair)}
-    if few := len(pairs) - len(timed):
-        changes.unjudged.append(
-            f"the speed of {plural(few, 'configuration')}, which needs --repeats 2 or more"
-        )
-    if not timed:
-        return
-    logs = _without_the_machine(timed)
-    samples = [side for sides in logs.values() for side in sides]
-    freedom = sum(len(each) - 1 for each in samples)
-    pooled = sum((len(each) - 1) * variance(each) for each in samples) / freedom
-    critical, least = stats.t.isf(_FALSE_ALARMS / len(logs), freedom), math.log1p(threshold)
-    blind, drifts = [], []
-    for name, (old, new) in logs.items():
-        before, after = (each.step_ms for each in pairs[name])
-        own, on_the_clock = fmean(new) - fmean(old), math.log(after / before)
-        drift = on_the_clock - own
-        drifts.append(drift)
-        noise = critical * math.sqrt(pooled * (1 / len(old) + 1 / len(new)))
-        sign = math.copysign(1, own)
-        limit = max(noise, least + _UNSEEN_DRIFT * max(0, sign * drift))
+@dataclass(frozen=True)
+class _Test:
+    threshold: float
+    configurations: int
+    launches: tuple[int, int]
+    is_same_software: bool
+
+    @property
+    def ruled_out(self) -> float:
+        """The slowdown that a pass has to rule out."""
+        return math.log1p(2 * self.threshold)
+
+    def has_moved(self, shift: Shift, sign: int) -> bool:
+        """Slower for a sign of 1, and faster for -1."""
+        least, own, drift = math.log1p(self.threshold), sign * shift.own, sign * shift.drift
+        chance = _ALONE + _AGAINST_OTHERS if shift.against_others is None else _ALONE
+        noise = shift.noise.margin(chance / self.configurations, *self.launches)
         # The clock has to agree, so that a yardstick which moves alone makes no change.
-        if abs(own) > limit and sign * on_the_clock > least / 2:
-            line = f"{name}: step {number(before)} -> {number(after)} ms"
-            line += f" ({math.expm1(on_the_clock):+.0%})"
-            if abs(drift) > _DRIFT_WORTH_SAYING:
-                line += f", or {math.expm1(own):+.0%} at the same speed of the machine"
-            (changes.worse if own > 0 else changes.better).append(line)
-        elif noise > least:
-            blind.append(noise)
-    if abs(mean_drift := fmean(drifts)) > _DRIFT_WORTH_SAYING:
-        changes.warnings.append(
-            f"fixed work took {math.expm1(mean_drift):+.0%} in NEW, so the machine's own speed "
-            "differed. That is allowed for."
-        )
-    if blind:
-        changes.warnings.append(
-            f"launches vary so much that a slowdown of up to {math.expm1(max(blind)):.0%} could "
-            "go unseen. More --repeats would narrow that."
-        )
+        if own - _UNSEEN_DRIFT * max(0, drift) > max(noise, least) and own + drift > least / 2:
+            return True
+        if shift.against_others is None:
+            return False
+        gap, chance = sign * shift.against_others, _AGAINST_OTHERS / self.configurations
+        noise = shift.noise_against_others.margin(chance, *self.launches)
+        # A good part of the gap has to be its own, or it may be that the others got faster.
+        return gap > max(noise, least + _UNEVEN_DRIFT * abs(drift)) and own > max(least, gap / 3)
 
-
-def _without_the_machine(pairs: Pairs) -> dict[str, list[list[float]]]:
-    """For each side, the logarithm of each launch's step ÷ its yardstick, where both have one."""
-    readings = defaultdict[object, list[float]](list)
-    measured = {name for name, pair in pairs.items() if all(map(_has_yardsticks, pair))}
-    for name in measured:
-        for side, row in enumerate(pairs[name]):
-            for repeat, own in row.yardsticks.items():
-                readings[side, _launch(row, repeat)] += map(math.log, own)
-    return {
-        name: [
-            [
-                math.log(seconds)
-                - (fmean(readings[side, _launch(row, repeat)]) if name in measured else 0)
-                for repeat, seconds in row.seconds.items()
-            ]
-            for side, row in enumerate(pair)
+    def at_most(self, shift: Shift) -> float:
+        """The largest slowdown that the launches leave open."""
+        # Another build of torch can slow the yardstick along with the step.
+        hidden = max(0, shift.drift) if not self.is_same_software else 0
+        hidden += _UNSEEN_DRIFT * max(0, -shift.drift)
+        bounds = [
+            shift.on_the_clock,
+            shift.own + hidden + shift.noise.margin(_MISSES, *self.launches),
         ]
-        for name, pair in pairs.items()
-    }
+        if shift.against_others is not None:
+            noise = shift.noise_against_others.margin(_MISSES, *self.launches)
+            bounds.append(shift.against_others + noise)
+        return max(bounds)
+
+    def is_cleared(self, shift: Shift) -> bool:
+        return shift.own <= math.log1p(self.threshold) and self.at_most(shift) <= self.ruled_out
+
+    def repeats_for(self, shift: Shift) -> int | None:
+        """With which unchanged code would pass four times in five, if launches vary as here."""
+        for repeats in range(min(self.launches) + 1, _MOST_REPEATS + 1):
+            luck = shift.noise.margin(0.2 / self.configurations, repeats, repeats)
+            if luck <= math.log1p(self.threshold) and (
+                luck + shift.noise.margin(_MISSES, repeats, repeats) <= self.ruled_out
+            ):
+                return repeats
+        return None
 
 
-def _has_yardsticks(row: Any) -> bool:
-    return hasattr(row, "yardsticks") and all(row.yardsticks.values())
+def compare_speed(pairs: Pairs, threshold: float, is_same_software: bool, changes: Changes) -> None:
+    groups = defaultdict[object, Pairs](dict)
+    for name, (old, new) in pairs.items():
+        if min(len(old.seconds), len(new.seconds)) > 1:
+            groups[old.group][name] = old, new
+        else:
+            changes.cannot_tell(_TWO_LAUNCHES, name)
+    drifts, unclear, repeats = [], [], []
+    for group in groups.values():
+        before, after = (_launches([pair[side] for pair in group.values()]) for side in (0, 1))
+        launches = before.seconds.shape[1], after.seconds.shape[1]
+        if min(launches) < 2:
+            changes.cannot_tell(_TWO_LAUNCHES, *group)
+            continue
+        test = _Test(threshold, len(pairs), launches, is_same_software)
+        shifts = shifts_between(before, after, [old.strategy for old, _ in group.values()])
+        for (name, (old, new)), shift in zip(group.items(), shifts, strict=True):
+            drifts.append(shift.drift)
+            line = f"{name}: step {number(old.step_ms)} -> {number(new.step_ms)} ms"
+            line += f" ({new.step_ms / old.step_ms - 1:+.0%})"
+            if abs(shift.drift) > _DRIFT_WORTH_SAYING:
+                line += f", or {math.expm1(shift.own):+.0%} at the same speed of the machine"
+            if test.has_moved(shift, 1):
+                changes.worse.append(line)
+            elif not test.is_cleared(shift):
+                unclear.append(f"{line}; it may be {math.expm1(test.at_most(shift)):+.0%}")
+                repeats.append(test.repeats_for(shift))
+            elif test.has_moved(shift, -1):
+                changes.better.append(line)
+    drift = fmean(drifts) if drifts else 0
+    if abs(drift) > _DRIFT_WORTH_SAYING:
+        changes.warnings.append(
+            f"fixed work took {math.expm1(drift):+.0%} in NEW, so the machine's own speed differed."
+        )
+    if unclear:
+        changes.cannot_tell(_advice(repeats, abs(drift) > math.log1p(threshold)), *unclear)
 
 
-def _launch(row: Any, repeat: int) -> tuple[object, ...]:
-    return row.device, row.ranks, row.parallel, repeat
+def _advice(repeats: list[int | None], has_drifted: bool) -> str:
+    reason = "A slowdown of these is neither shown nor ruled out."
+    if None in repeats:
+        return (
+            f"{reason} Launches vary too much for any likely --repeats to settle it. Use a quieter "
+            "machine, more --steps, or a larger --threshold."
+        )
+    when = ", one right after the other, since fixed work took another time" if has_drifted else ""
+    return f"{reason} Make both runs again with --repeats {max(filter(None, repeats))}{when}."
+
+
+def _launches(rows: list[Row]) -> Launches:
+    """Only those in which all rows were timed."""
+    repeats = sorted(set.intersection(*(set(row.seconds) for row in rows)))
+    seconds = np.array([[row.seconds[repeat] for repeat in repeats] for row in rows])
+    readings = [[e for row in rows for e in row.yardsticks.get(repeat, ())] for repeat in repeats]
+    if not all(readings):
+        return Launches(seconds, None)
+    return Launches(seconds, np.array([np.log(each).mean() for each in readings]))
