@@ -11,14 +11,12 @@ from accum_bench.cli.answer import require_writable, write_json
 from accum_bench.errors import ExitStatus, InputError
 from accum_bench.lineup import require_takes
 from accum_bench.plan import sizes
-from accum_bench.plan.frameworks import settings_for
 from accum_bench.plan.measuring import Bench, LaunchFailedError
 from accum_bench.schema import Workload
 from accum_bench.suite import Suite, load_suite
 
 _MIB = 2**20
 _ROWS_DRAWN = 2000  # the longest sets the memory, so a few windows' rows would not do
-_ALWAYS_EXACT = ("token_normalized", "fused", GRAD_CACHED)  # if the loss allows it
 _EFFORT = {"steps": 2, "repeats": 3}
 
 
@@ -86,6 +84,7 @@ def _plan(
     json_file: Path | None,
 ) -> ExitStatus:
     from accum_bench.plan.exactness import find_exactness
+    from accum_bench.plan.frameworks import framework_lines
     from accum_bench.report.intervals import estimate, speed_up
     from accum_bench.report.wording import called, with_interval
 
@@ -93,9 +92,15 @@ def _plan(
     counts = {row for window in range(windows) for row in bench.recipe.counts(batch, window)}
     _say(f"Checking in float64 which splits are exact with {name}")
     exact = find_exactness(bench, windows, len(counts) == 1)
-    if exact.splits == "none" or (exact.splits == "unknown" and name not in _ALWAYS_EXACT):
+    if exact.splits == "unknown":
+        _say(
+            f"accum-bench: The check in float64 gave no answer: {exact.reason.rstrip('.')}. "
+            "No split is known to be exact, so there is no plan. Mend that cause and plan again."
+        )
+        return ExitStatus.INCONCLUSIVE
+    if exact.splits == "none":
         _say(f"accum-bench: {exact.reason}, so there is no plan. Try accum-bench verify.")
-        return ExitStatus.CHECK_FAILED if exact.splits == "none" else ExitStatus.INCONCLUSIVE
+        return ExitStatus.CHECK_FAILED
     length = f" of {max(workload.lengths)} tokens" if workload.loss == "causal_lm" else ""
     _say(f"Measuring memory with the largest rows{length}")
     peaks = bench.peaks([s for s in sizes.candidates(batch) if exact.allows(batch, s)], budget)
@@ -114,7 +119,8 @@ def _plan(
     step_ms = {size: estimate([1000 * s for s in each.values()]) for size, each in seconds.items()}
     best, *slower = sorted(timed, key=lambda size: step_ms[size].value)
     even = next(size for size in (best, *slower) if batch % size == 0)
-    settings = settings_for(batch, best, even, len(counts) == 1, workload.loss)
+    _say(f"Checking the frameworks' settings for {batch // even} × {even} in float64")
+    frameworks = list(framework_lines(bench, windows, even, batch in fitting))
 
     print(f"{_in_words(batch, best)}, with a peak of {peaks[best] / _MIB:,.1f} MiB at most:\n")
     objective = "causal_lm()" if workload.loss == "causal_lm" else "objective"
@@ -130,9 +136,10 @@ def _plan(
             f"\nThere is no measurable difference to micro-batches of {', '.join(map(str, ties))}."
         )
     if exact.reason:
-        proviso = " The split is exact if the loss adds up over rows." * (exact.splits == "unknown")
-        print(f"\n{exact.reason}.{proviso}")
-    print("\n" + "\n".join(f"{name}: {text}." for name, text in settings.items()))
+        print(f"\n{exact.reason}.")
+    nearest = "" if even == best else ", the nearest split that they can make"
+    print(f"\nThe frameworks at {batch // even} × {even}{nearest}, on a full window:\n")
+    print("\n".join(frameworks))
     answer = {
         "micro_batch_sizes": sizes.sizes_of(batch, best),
         "peak_mib": peaks[best] / _MIB,

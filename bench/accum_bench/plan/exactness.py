@@ -1,14 +1,15 @@
 """Which splits a strategy is exact on, from a few rows in float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from accum_bench.catalogue import entry_of
+from accum_bench.catalogue import entry_of, is_users_own
 from accum_bench.job import Task
+from accum_bench.launch import Breakdown
 from accum_bench.plan.measuring import Bench, LaunchFailedError
 from accum_bench.schema import LogicCheck, OracleNote, Record
-from accum_bench.workloads.recipe import most_ragged_window
-from accum_impls.verify.policy import EXACT_IN_FLOAT64
+from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
+from accum_impls.verify.policy import judge_logic
 
 _WHOLE, _EVEN, _UNEVEN = _SHAPES = [(4, 4), (4, 2), (5, 2)]  # batch and micro-batch
 
@@ -22,38 +23,81 @@ class Exactness:
         return {"even": batch % rows == 0, "whole": batch == rows}.get(self.splits, True)
 
 
+@dataclass(frozen=True)
+class Evidence:
+    notes: list[OracleNote]
+    errors: dict[tuple[int, int], float]  # for each shape that finished
+    breakdown: Breakdown | None
+    were_alike: bool  # whether the checked rows had equal counts
+
+
 def find_exactness(bench: Bench, windows: int, has_equal_counts: bool) -> Exactness:
-    notes, errors = _check(bench, windows)
-    if not errors or not all(note.repeatable for note in notes):
-        return Exactness("unknown", "The check in float64 gave no answer")
-    whole, even, uneven = (errors.get(shape, 1) <= EXACT_IN_FLOAT64 for shape in _SHAPES)
-    name = bench.strategy
-    if not whole:
+    evidence = _check(bench, windows)
+    if evidence.breakdown and evidence.breakdown.status == "oom" and bench.device == "cuda":
+        evidence = _check(replace(bench, device="cpu"), windows)  # float64 needs twice the room
+    return conclude(bench.strategy, evidence, has_equal_counts)
+
+
+def conclude(name: str, evidence: Evidence, has_equal_counts: bool) -> Exactness:
+    errors, breakdown = evidence.errors, evidence.breakdown
+    adds_up = all(note.adds_over_rows for note in evidence.notes)
+    judged = {shape: judge_logic(error, adds_up=adds_up) for shape, error in errors.items()}
+    exact = {shape for shape, each in judged.items() if each.verdict == "pass"}
+    wrong = {shape for shape, each in judged.items() if each.verdict == "fail"}
+
+    def unknown(shape: tuple[int, int]) -> Exactness:
+        if shape in errors:
+            why = f"{name} is off by {errors[shape]:.0e}, which is rounding or a tiny fault"
+        else:
+            why = f"{breakdown.status}: {breakdown.message}" if breakdown else "it did not finish"
+        return Exactness("unknown", why)
+
+    if not all(note.repeatable for note in evidence.notes):
+        return Exactness("unknown", "the model is random even with its dropout off")
+    if _WHOLE in wrong:
         return Exactness("none", f"{name} is off by {errors[_WHOLE]:.2g} even without a split")
-    if not all(note.adds_over_rows for note in notes):
+    if _WHOLE not in exact:
+        return unknown(_WHOLE)
+    if not adds_up:
         return Exactness("whole", "The loss does not add up over rows, so no split is exact")
+    no_split = Exactness("whole", f"{name} is not exact on any split of these rows")
     # The few rows may be alike by chance.
-    if has_equal_counts or not entry_of(name).needs_equal_counts:
-        if even and uneven:
-            return Exactness("any")
-        if even and has_equal_counts:
-            return Exactness("even", f"{name} is exact only with micro-batches of one size")
-    return Exactness("whole", f"{name} is not exact on any split of these rows")
+    if _EVEN in wrong or (not has_equal_counts and entry_of(name).needs_equal_counts):
+        return no_split
+    if _EVEN not in exact:
+        return unknown(_EVEN)
+    if has_equal_counts and _UNEVEN not in exact:
+        found = "is exact" if _UNEVEN in wrong else "could be shown to be exact"
+        return Exactness("even", f"{name} {found} only with micro-batches of one size")
+    if _UNEVEN not in exact:
+        return no_split if _UNEVEN in wrong else unknown(_UNEVEN)
+    if evidence.were_alike and not has_equal_counts and is_users_own(name):
+        return Exactness("unknown", "the checked rows have equal counts, and others do not")
+    return Exactness("any")
 
 
-def _check(bench: Bench, windows: int) -> tuple[list[OracleNote], dict[tuple[int, int], float]]:
+def _check(bench: Bench, windows: int) -> Evidence:
+    if isinstance(bench.recipe, TextRecipe):  # it has small windows all through its rows
+        windows = max(windows, windows * bench.batch // _UNEVEN[0])
+    chosen = {rows: most_ragged_window(bench.recipe, rows, windows) for rows, _ in _SHAPES}
+
     def task(stage: Literal["oracle", "logic"], shape: tuple[int, int]) -> Task:
-        window = most_ragged_window(bench.recipe, shape[0], windows)
-        return Task(stage=stage, configuration=_SHAPES.index(shape), window=window)
+        return Task(stage=stage, configuration=_SHAPES.index(shape), window=chosen[shape[0]])
 
     # The remainder of one row comes last, since BatchNorm refuses it.
     tasks = [task("oracle", _EVEN), task("logic", _WHOLE), task("logic", _EVEN)]
     tasks += [task("oracle", _UNEVEN), task("logic", _UNEVEN)]
     records: list[Record] = []
     try:
-        bench.launch(bench.recipe, _SHAPES, tasks, records.append)
-    except LaunchFailedError:
-        if records and not any(isinstance(each, LogicCheck) for each in records):
-            raise  # the oracle ran, so it is the strategy
-    errors = {_SHAPES[e.configuration]: e.error for e in records if isinstance(e, LogicCheck)}
-    return [each for each in records if isinstance(each, OracleNote)], errors
+        breakdown = bench.launch(bench.recipe, _SHAPES, tasks, records.append)
+    except LaunchFailedError as error:
+        has_only_the_oracle = records and not any(isinstance(e, LogicCheck) for e in records)
+        if has_only_the_oracle or not error.was_set_up:
+            raise  # the strategy or the model does not run at all
+        breakdown = error.breakdown
+    return Evidence(
+        [each for each in records if isinstance(each, OracleNote)],
+        {_SHAPES[e.configuration]: e.error for e in records if isinstance(e, LogicCheck)},
+        breakdown,
+        all(len(set(bench.recipe.counts(*each))) == 1 for each in chosen.items()),
+    )

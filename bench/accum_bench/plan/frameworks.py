@@ -1,28 +1,46 @@
-"""The settings that give a planned batch in each framework, where one is exact."""
+"""Runs each framework on the planned model, so that only a checked setting is offered."""
 
-_OPTIONS = {
-    "Trainer": ("per_device_train_batch_size", "gradient_accumulation_steps"),
-    "Accelerate": ("batch_size", "gradient_accumulation_steps"),
-    "Lightning": ("batch_size", "accumulate_grad_batches"),
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from accum_bench.launch import Breakdown
+from accum_bench.peers.isolation import Isolation
+from accum_bench.plan.measuring import Bench
+from accum_bench.plan.settings import TRAINER, Outcome, candidates, in_words
+
+_NEEDS = {
+    TRAINER: ("transformers", "accelerate"),
+    "accelerate": ("transformers", "accelerate"),
+    "lightning": ("transformers", "lightning"),
 }
+_LEAST_TIMEOUT_S = 180  # a short --timeout is meant for steps, not for importing a framework
 
 
-def settings_for(
-    batch: int, rows: int, even_rows: int, has_equal_counts: bool, loss: str = "causal_lm"
-) -> dict[str, str]:
-    """They all take micro-batches of one size, so `even_rows` divides the batch."""
-    k = batch // even_rows
-    nearest = "" if rows == even_rows else "none gives this split; the nearest is "
-    settings = {}
-    for name, (size, steps) in _OPTIONS.items():
-        counts_targets = name == "Trainer" and loss == "causal_lm"
-        if k > 1 and loss == "whole_batch":
-            text = "no setting is exact: its loss would see one micro-batch at a time"
-        elif k > 1 and not (has_equal_counts or counts_targets):
-            text = "no setting is exact: it averages means, and these rows differ in their targets"
-        else:
-            text = f"{nearest}{size}={even_rows}, {steps}={k}"
-            if name == "Trainer":
-                text += ". It miscounts for some models, so confirm with accum-bench audit"
-        settings[name] = text
-    return settings
+def framework_lines(bench: Bench, windows: int, rows: int, batch_fits: bool) -> Iterator[str]:
+    """They all take micro-batches of one size, so `rows` divides the batch."""
+    with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
+        modules = ["accum_bench.plan.trial", "transformers.trainer"]
+        timeout = max(bench.timeout, _LEAST_TIMEOUT_S)
+        isolation = Isolation(Path(folder), "cpu", modules, timeout)
+        for framework, needs in _NEEDS.items():
+            settings = candidates(framework, rows, bench.batch // rows, batch_fits)
+            outcomes: list[Outcome] | Breakdown
+            if missing := [each for each in needs if find_spec(each) is None]:
+                outcomes = [Outcome("inconclusive", f"run pip install {' '.join(missing)} first")]
+            else:
+                outcomes = isolation.run(
+                    _check, framework, settings, bench.recipe, windows, Path.cwd()
+                )
+                bench.sources.require_unchanged()
+            if isinstance(outcomes, Breakdown):
+                outcomes = [Outcome("inconclusive", f"{outcomes.status}: {outcomes.message}")]
+            yield in_words(framework, settings, outcomes)
+
+
+def _check(*arguments: Any) -> list[Outcome]:
+    from accum_bench.plan.trial import check_settings  # it needs transformers, and this does not
+
+    return check_settings(*arguments)

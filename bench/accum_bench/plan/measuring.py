@@ -15,8 +15,9 @@ from accum_bench.workloads.recipe import Recipe
 
 
 class LaunchFailedError(Exception):
-    def __init__(self, breakdown: Breakdown) -> None:
+    def __init__(self, breakdown: Breakdown, was_set_up: bool = True) -> None:
         super().__init__(f"A launch ended with {breakdown.status}: {breakdown.message}")
+        self.breakdown, self.was_set_up = breakdown, was_set_up
 
 
 class _OverBudgetError(Exception):
@@ -96,7 +97,11 @@ class Bench:
             for batch, size in shapes
         ]
 
+        was_set_up = False
+
         def on_progress(progress: Progress) -> None:
+            nonlocal was_set_up
+            was_set_up = True
             self.sources.add(progress.sources)
             for record in progress.records:
                 on_record(record)
@@ -115,5 +120,5 @@ class Bench:
             breakdown = launch(job, on_progress)
         self.sources.require_unchanged()
         if breakdown is not None and breakdown.status != "oom":
-            raise LaunchFailedError(breakdown)
+            raise LaunchFailedError(breakdown, was_set_up)
         return breakdown
