@@ -1,6 +1,7 @@
 import json
 import re
-from itertools import permutations, product
+from collections import Counter
+from itertools import pairwise, permutations, product
 from pathlib import Path
 
 import pytest
@@ -253,3 +254,11 @@ def test_eight_launches_find_a_planted_slowdown():
     pairs = product(*(stored_runs("false-alarms-8", kind) for kind in ("same", "slow")))
     found = [any("planted" in line for line in compare(*pair, 0.1).worse) for pair in pairs]
     assert (len(found), sum(found) >= 0.9 * len(found)) == (27, True)
+
+
+def test_held_out_runs_are_mostly_decided_and_no_slowdown_passes():
+    same, slow = (stored_runs("false-alarms-held-out", kind) for kind in ("same", "slow"))
+    slowed = Counter(compare(*pair, 0.1).status for pair in product(same, slow))
+    assert (slowed.total(), slowed[1] >= 0.9 * 48, slowed[0]) == (48, True, 0)
+    unchanged = Counter(compare(*pair, 0.1).status for pair in pairwise(same))
+    assert (unchanged[0] > unchanged[3], unchanged[1]) == (True, 0)
