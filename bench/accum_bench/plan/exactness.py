@@ -1,6 +1,6 @@
 """Which splits a strategy is exact on, from a few rows in float64."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from accum_bench.catalogue import entry_of, is_users_own
@@ -29,6 +29,7 @@ class Evidence:
     errors: dict[tuple[int, int], float]  # for each shape that finished
     breakdown: Breakdown | None
     were_alike: bool  # whether the checked rows had equal counts
+    worst_errors: dict[tuple[int, int], float] = field(default_factory=dict)  # of a parameter
 
 
 def find_exactness(bench: Bench, windows: int, has_equal_counts: bool) -> Exactness:
@@ -41,7 +42,10 @@ def find_exactness(bench: Bench, windows: int, has_equal_counts: bool) -> Exactn
 def conclude(name: str, evidence: Evidence, has_equal_counts: bool) -> Exactness:
     errors, breakdown = evidence.errors, evidence.breakdown
     adds_up = all(note.adds_over_rows for note in evidence.notes)
-    judged = {shape: judge_logic(error, adds_up=adds_up) for shape, error in errors.items()}
+    judged = {
+        shape: judge_logic(error, evidence.worst_errors.get(shape, 0), adds_up=adds_up)
+        for shape, error in errors.items()
+    }
     exact = {shape for shape, each in judged.items() if each.verdict == "pass"}
     wrong = {shape for shape, each in judged.items() if each.verdict == "fail"}
 
@@ -95,9 +99,11 @@ def _check(bench: Bench, windows: int) -> Evidence:
         if has_only_the_oracle or not error.was_set_up:
             raise  # the strategy or the model does not run at all
         breakdown = error.breakdown
+    checks = {_SHAPES[e.configuration]: e for e in records if isinstance(e, LogicCheck)}
     return Evidence(
         [each for each in records if isinstance(each, OracleNote)],
-        {_SHAPES[e.configuration]: e.error for e in records if isinstance(e, LogicCheck)},
+        {shape: each.error for shape, each in checks.items()},
         breakdown,
         all(len(set(bench.recipe.counts(*each))) == 1 for each in chosen.items()),
+        {shape: each.worst_error for shape, each in checks.items()},
     )
