@@ -1,12 +1,12 @@
 """A scalar loss as a weighted sum of terms, read off its graph."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from accum_impls.graph import Node, nodes_below
+from .graph import Node, nodes_below
 
 _UNCHANGED = (
     *("Alias", "Clone", "NanToNum", "ReshapeAlias", "Squeeze", "ToCopy"),
@@ -49,9 +49,9 @@ def kind_of(node: Node) -> str:
     return node.name().rpartition("Backward")[0]
 
 
-def terms_of(loss: Tensor) -> list[Term]:
+def terms_of(loss: Tensor, is_whole: Callable[[Node], bool] | None = None) -> list[Term]:
     """Leaves out those that are multiplied by 0. Reading a constant on a GPU waits for it."""
-    return list(_terms(Term(loss.grad_fn), loss.output_nr))
+    return list(_terms(Term(loss.grad_fn), loss.output_nr, is_whole))
 
 
 def target_count(node: Node) -> Tensor | int | None:
@@ -72,32 +72,38 @@ def ignored_by(node: Node) -> int:
     return index - 2**64 if index >= 2**63 else index  # torch hands it over without its sign
 
 
-def summed_weights(term: Term) -> Iterator[float]:
-    """The totals of the masks and weights that a sum's items were multiplied by."""
-    node, product = term.node.next_functions[0][0], None
-    while node is not None:
-        inputs = [following for following, _ in node.next_functions]
-        if (count := target_count(node)) is not None:
-            yield float(count)
-            if product is not None and product.numel() == node._saved_target.numel():
-                is_target = node._saved_target.flatten() != ignored_by(node)
-                yield float((product.flatten() * is_target).sum())
+def item_weights(term: Term) -> Iterator[Tensor]:
+    """The masks and weights that a sum's items were multiplied by, the last one first."""
+    node = term.node.next_functions[0][0]
+    while node is not None and (kind := kind_of(node)) not in _PRODUCTS:
+        inputs, weights = [following for following, _ in node.next_functions], None
+        if hasattr(node, "summed_targets"):
+            yield torch.as_tensor(node.summed_targets)
             return
-        if kind_of(node) == "Mul" and inputs.count(None) == 1:
+        if kind.startswith("NllLoss"):
+            is_target = node._saved_target != ignored_by(node)
+            yield is_target
+            if node._saved_weight is not None:
+                yield node._saved_weight[node._saved_target * is_target] * is_target
+            return
+        if kind == "Mul" and inputs.count(None) == 1:
             weights = node._saved_other if inputs[1] is None else node._saved_self
-            if weights.ndim:
-                weights = weights.double().expand(node._input_metadata[0].shape).flatten()
-                is_alike = product is not None and product.shape == weights.shape
-                product = weights * product if is_alike else weights
-                yield from (float(weights.sum()), float(product.sum()))
-        elif kind_of(node) == "MaskedFill":
-            yield float((~node._saved_mask).expand(node._input_metadata[0].shape).sum())
-        elif kind_of(node) == "Where" and inputs.count(None) == 1:
-            kept = node._saved_condition if inputs[1] is None else ~node._saved_condition
-            yield float(kept.expand(node._input_metadata[0].shape).sum())
-        elif kind_of(node) in _PRODUCTS:
-            return
+        elif kind == "MaskedFill":
+            weights = ~node._saved_mask
+        elif kind == "Where" and inputs.count(None) == 1:
+            weights = node._saved_condition if inputs[1] is None else ~node._saved_condition
+        if weights is not None and weights.ndim:
+            yield weights.expand(node._input_metadata[0].shape)
         node = next((each for each in inputs if each is not None), None)
+
+
+def summed_weights(term: Term) -> Iterator[float]:
+    """The total of each of those, alone and together with the ones before it."""
+    product = torch.ones(())
+    for each in item_weights(term):
+        weights = each.double().flatten()
+        product = weights * product if product.shape == weights.shape else weights
+        yield from (float(weights.sum()), float(product.sum()))
 
 
 def is_of_a_selection(term: Term) -> bool:
@@ -118,7 +124,7 @@ def depends_on_the_batch(node: Node, others: list[Node]) -> bool:
     return not set(own).isdisjoint(nodes_below(others))
 
 
-def _terms(term: Term, output: int) -> Iterator[Term]:
+def _terms(term: Term, output: int, is_whole: Callable[[Node], bool] | None) -> Iterator[Term]:
     node = term.node
     if node is None:
         return
@@ -127,9 +133,11 @@ def _terms(term: Term, output: int) -> Iterator[Term]:
 
     def below(edge: tuple[Node, int], *constants: float) -> Iterator[Term]:
         if 0 not in constants:
-            yield from _terms(Term(edge[0], (*term.constants, *constants)), edge[1])
+            yield from _terms(Term(edge[0], (*term.constants, *constants)), edge[1], is_whole)
 
-    if kind in _WRAPPERS:
+    if is_whole and is_whole(node):
+        yield term
+    elif kind in _WRAPPERS:
         yield from below(edges[output])
     elif kind in _UNCHANGED or (kind in ("Sum", "Mean") and not term.sizes):
         yield from below(edges[0])
@@ -145,7 +153,7 @@ def _terms(term: Term, output: int) -> Iterator[Term]:
         yield from below(present[0], constant if kind == "Mul" else inverse)
     elif kind in ("Mul", "Div") and (edge := _beside_a_learned_weight(kind, edges)):
         yield from below(edge)
-    elif kind in ("Sum", "Mean") and _stacks_scalars(stack := edges[0][0]):
+    elif kind in ("Sum", "Mean") and stacks_scalars(stack := edges[0][0]):
         for edge in stack.next_functions:
             yield from below(edge, 1 / term.sizes[0] if kind == "Mean" else 1)
     else:
@@ -162,5 +170,5 @@ def _beside_a_learned_weight(
     return edges[1] if kind == "Mul" and not depends_on_the_batch(first, [second]) else None
 
 
-def _stacks_scalars(node: Node) -> bool:
+def stacks_scalars(node: Node) -> bool:
     return kind_of(node) == "Stack" and len(node._input_metadata[0].shape) == 1
