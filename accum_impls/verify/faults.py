@@ -24,6 +24,10 @@ FIXES = {
     "clipped_per_micro_batch": "Clip once, after the window's last micro-batch.",
     "scheduler_units": "Step the scheduler once for each optimizer step, and give its warm-up and "
     "length in optimizer steps.",
+    "moving_state": "Move that state once for each optimizer step, after it, from what the whole "
+    "window has collected.",
+    "optimizer_settings": "Give the optimizer settings that depend on neither k nor the "
+    "micro-batch's size.",
     "non_finite": "Divide sums by the window's count, never by a micro-batch's, and let a count "
     "of zero add nothing.",
     "precision_loss": "Count in int64 or float64. Add up, weight and sync gradients in the "

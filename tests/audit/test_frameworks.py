@@ -41,6 +41,8 @@ def test_a_denominator_that_is_wrong_in_both_runs_is_found(audit):
     assert found.pairs[0].error < 1e-5
     assert found.verdict.cause == "miscounted_denominator"
     assert found.verdict.scale == pytest.approx(11 / 12)
+    assert "model.loss_type = 'ForCausalLM'" in found.verdict.fix
+    audit("with_trainer", "gpt2 equal loss_type", steps=1).verdict.assert_passed()
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_a_denominator_that_is_wrong_in_both_runs_is_found(audit):
         ("trl", "with_trainer", "trl", "own_mean", "not_divided"),
         ("accelerate", "with_accelerate", "", "", None),
         ("accelerate", "with_accelerate", "", "mean_of_means", "mean_of_means"),
-        ("lightning", "with_lightning", "equal", "", None),
+        ("lightning", "with_lightning", "as_the_fix_says short_epoch", "", None),
         ("lightning", "with_lightning", "", "", "mean_of_means"),
     ],
 )
@@ -59,3 +61,5 @@ def test_the_verdict(audit, package, script, words, fault, cause):
         pytest.skip(f"{package} is not installed")
     verdict = audit(script, words, fault=fault).verdict
     assert (verdict.verdict, verdict.cause) == ("fail" if cause else "pass", cause)
+    hooks = {"accelerate": "accelerator.backward", "lightning": "on_before_optimizer_step"}
+    assert not cause or hooks.get(package, "compute_loss") in verdict.fix

@@ -12,13 +12,14 @@ def test_a_right_loop_with_every_feature_passes(audit, device):
     found = audit("plain", f"{device} workers fp16 fused two_optimizers compile zeros")
     found.verdict.assert_passed()
     assert found.verdict.error < 2e-6
-    assert len(found.pairs) == 6
+    assert {(pair.number, pair.reference.first.optimizer) for pair in found.pairs} >= {
+        (3, 0),
+        (3, 1),
+    }
     assert found.marks >= {"off-dropout", "off-autocast", "off-compile", "off-workers"}
-    assert [
-        each.partition(":")[0] for each in coverage.not_exercised(found.pairs, found.marks)[:2]
-    ] == [
+    assert [each.partition(":")[0] for each in coverage.not_exercised(found)[:2]] == [
         "several ranks",
-        "the epoch's last window",
+        "a short window",
     ]
 
 
@@ -27,9 +28,7 @@ def test_16_bit_weights_a_late_division_and_a_short_window_pass(audit, device):
     found.verdict.assert_passed()
     assert found.verdict.error < 2e-6
     assert "10 = 2 × 4 + 2" in account.in_words(found, OVERLAY)
-    assert not any(
-        "last window" in each for each in coverage.not_exercised(found.pairs, found.marks)
-    )
+    assert not any("last window" in each for each in coverage.not_exercised(found))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +42,6 @@ def test_16_bit_weights_a_late_division_and_a_short_window_pass(audit, device):
         ("by_hand", "reversed_when_split", "different_samples"),
         ("by_hand", "seed_from_split", "randomness"),
         ("short_epoch", "fixed_k", "short_window"),
-        ("short_epoch", "drops_short", "short_window"),
         ("short_epoch", "carries_short", "short_window"),
         ("equal own_clipping flat_at_first", "not_divided", "not_divided"),
         ("equal own_clipping flat_at_first", "clips_inside", "clipped_per_micro_batch"),
@@ -64,7 +62,13 @@ def test_equal_lengths_and_a_constant_denominator_pass_but_not_in_silence(audit)
     found = audit("plain", "equal constant")
     found.verdict.assert_passed()
     assert "sums over 176 targets and is divided by 1000" in found.verdict.notes[0]
-    assert coverage.not_exercised(found.pairs, found.marks)[0].startswith("unequal lengths:")
+    assert coverage.not_exercised(found)[0].startswith("unequal lengths:")
+
+
+def test_a_wrong_reference_is_not_held_up_as_the_model(audit):
+    verdict = audit("plain", "a_quarter", steps=1).verdict
+    assert verdict.explanation.startswith("The reference is the one that is wrong.")
+    assert [each.got for each in verdict.weights] == pytest.approx([w.due for w in verdict.weights])
 
 
 def test_a_split_reference_shows_the_fault(audit):
@@ -74,7 +78,7 @@ def test_a_split_reference_shows_the_fault(audit):
 
 
 def test_sampling_and_noise_are_aligned(audit, device):
-    audit("noisy", device).verdict.assert_passed()
+    audit("noisy", device, steps=3).verdict.assert_passed()
 
 
 @pytest.mark.parametrize(
@@ -84,7 +88,7 @@ def test_sampling_and_noise_are_aligned(audit, device):
         ("batch_norm", "batch_coupled"),
         ("negatives", "batch_coupled"),
         ("late_rows whitened", "batch_coupled"),
-        ("spectral_norm", "randomness"),
+        ("spectral_norm", "moving_state"),
         ("mixup", "different_samples"),
         ("late_noise", "randomness"),
     ],
@@ -94,7 +98,7 @@ def test_what_noise_does_not_hide_and_what_it_does(audit, word, cause):
 
 
 def test_a_penalty_that_is_added_to_each_micro_batch(audit):
-    assert audit("noisy", "penalty").verdict.cause == "not_divided"
+    assert audit("noisy", "penalty", steps=2).verdict.cause == "not_divided"
 
 
 def test_an_optimizer_that_steps_seldom_is_waited_for(audit):

@@ -13,6 +13,7 @@ from accum_bench.audit.records import Step
 from accum_impls.verify.verdict import percent
 
 _MOST_STEPS_SHOWN = 12
+_FIRST_SHOWN = 3
 _WIDTH = 100
 
 
@@ -20,7 +21,7 @@ def in_words(conclusion: Conclusion, guard: Guard) -> str:
     lists = {"Turned off": coverage.turned_off(conclusion.marks)}
     if conclusion.verdict:
         lists = {
-            "Not exercised": coverage.not_exercised(conclusion.pairs, conclusion.marks),
+            "Not exercised": coverage.not_exercised(conclusion),
             **lists,
         }
     blocks = [str(conclusion.verdict), _table(conclusion.pairs)]
@@ -35,7 +36,7 @@ def in_words(conclusion: Conclusion, guard: Guard) -> str:
 def as_json(conclusion: Conclusion, guard: Guard) -> dict[str, Any]:
     steps = [
         {
-            "step": pair.number,
+            "step": pair.step,
             "optimizer": pair.reference.first.optimizer + 1,
             "reference_rows": pair.reference.rows,
             "accumulated_rows": pair.accumulated.rows,
@@ -46,7 +47,7 @@ def as_json(conclusion: Conclusion, guard: Guard) -> dict[str, Any]:
     ]
     return conclusion.verdict.as_json() | {
         "steps": steps,
-        "not_exercised": coverage.not_exercised(conclusion.pairs, conclusion.marks),
+        "not_exercised": coverage.not_exercised(conclusion),
         "turned_off": coverage.turned_off(conclusion.marks),
         "guard": guard.name,
     }
@@ -62,16 +63,18 @@ def _wrapped(line: str) -> str:
 
 
 def _table(pairs: list[Pair]) -> str:
-    shown = pairs
-    if len(pairs) > _MOST_STEPS_SHOWN:
-        odd = [pair for pair in pairs[3:] if pair.is_short or not pair.error <= pair.tolerance]
-        shown = (pairs[:3] + odd)[:_MOST_STEPS_SHOWN]
+    early = [pair for pair in pairs if pair.step <= _FIRST_SHOWN]
+    later = (pair for pair in pairs if pair.step > _FIRST_SHOWN)
+    odd = [pair for pair in later if pair.is_short or not pair.error <= pair.tolerance]
+    shown = (early + odd)[:_MOST_STEPS_SHOWN]
     rows = [["step", "reference rows", "accumulated rows", "same rows", "error", "learning rate"]]
     rows += map(_cells, shown)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     hidden = len(pairs) - len(shown)
-    return "\n".join(lines + [f"  and {hidden} more"] * bool(hidden))
+    return "\n".join(
+        [*lines, f"  and {hidden} more, up to step {pairs[-1].step}"] if hidden else lines
+    )
 
 
 def _cells(pair: Pair) -> list[str]:

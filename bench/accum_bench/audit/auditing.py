@@ -1,91 +1,62 @@
 """The runs of an audit: two, and more only where those leave a doubt that another can settle."""
 
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
 
-from accum_bench.audit.concluding import Conclusion, conclude
-from accum_bench.audit.pairs import TOLERANCE, TOLERANCE_IN_16_BITS
-from accum_bench.audit.records import Run, read_run
-from accum_bench.audit.request import Split
+from accum_bench.audit.advice import for_the_framework
+from accum_bench.audit.attempts import Attempt
+from accum_bench.audit.concluding import Conclusion
+from accum_bench.audit.last_window import with_last_window
 from accum_bench.audit.running import WIDENED, BatchTooLargeError, CrashError, Runner
-from accum_bench.errors import InputError
 from accum_impls.verify.faults import Finding
+from accum_impls.verify.policy import judge_logic, judge_two_runs
 from accum_impls.verify.verdict import percent, verdict_of
 
-_ROW_ORDERS = ("interleaved", "in_turn", "contiguous")
 _PATTERNLESS = ("unexplained", "batch_coupled")
-# A ReLU or a router that rounds the other way moves a gradient by less than this.
+# A ReLU or a router that rounds the other way moves a parameter's gradient by less than this.
 _MOST_FROM_ROUNDING = 0.05
 
 
 def audit(runner: Runner) -> Conclusion:
+    attempt = Attempt(runner, "fp32")
     try:
-        conclusion = _Attempt(runner, "float32").conclude()
+        conclusion = _beyond_rounding(attempt)
     except CrashError as crash:
         # Fewer rows in fp32 can pass, which a run in the script's own precision never does.
         if isinstance(crash, BatchTooLargeError) or not crash.marks & WIDENED:
             raise
         runner.say("That crashed in fp32, so both runs get the script's own precision.")
-        return _in_own_precision(runner)
-    verdict = conclusion.verdict
-    is_small = (
-        verdict.error or 0
-    ) < _MOST_FROM_ROUNDING and "saw-batch_norm" not in conclusion.marks
-    return (
-        _confirmed(runner, conclusion) if is_small and verdict.cause in _PATTERNLESS else conclusion
+        conclusion = _in_own_precision(runner)
+    if conclusion.verdict and runner.request.steps is None:
+        conclusion = with_last_window(conclusion, attempt, _beyond_rounding)
+    return replace(conclusion, verdict=for_the_framework(conclusion.verdict, conclusion.marks))
+
+
+def _beyond_rounding(attempt: Attempt) -> Conclusion:
+    conclusion = attempt.conclude()
+    if conclusion.verdict:
+        worst = max(conclusion.pairs, key=lambda pair: pair.error)
+        is_clear = judge_two_runs(worst.comparison, "fp32") == "pass"
+        return conclusion if is_clear else _confirmed(attempt, conclusion)
+    differing = (pair for pair in conclusion.pairs if not pair.agrees(pair.comparison))
+    if conclusion.verdict.cause not in _PATTERNLESS or (pair := next(differing, None)) is None:
+        return conclusion
+    has_pattern = "saw-batch_norm" in conclusion.marks
+    if judge_two_runs(pair.comparison, "fp32", has_pattern=has_pattern) == "fail":
+        return conclusion
+    return _confirmed(attempt, conclusion)
+
+
+def _confirmed(attempt: Attempt, doubted: Conclusion) -> Conclusion:
+    attempt.runner.say(
+        "A small difference with no pattern may be rounding, so both runs get float64."
     )
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    runner: Runner
-    width: str
-
-    def conclude(self) -> Conclusion:
-        request = self.runner.request
-        tolerance = TOLERANCE_IN_16_BITS if self.width == "own" else TOLERANCE
-        reference = self._run(request.reference)
-
-        @cache
-        def is_right_on_one_rank() -> bool:
-            self.runner.say("k equals the number of ranks, so one rank has to tell them apart.")
-            alone = self._run(request.on(1), reference)
-            first = conclude(reference, alone, tolerance, lambda: False).pairs[0]
-            return first.agrees(first.comparison)
-
-        first = conclude(
-            reference, self._run(request.accumulated, reference), tolerance, is_right_on_one_rank
-        )
-        if first.verdict.verdict != "inconclusive" or "saw-draws_on_ranks" not in first.marks:
-            return first
-        for order in _ROW_ORDERS:
-            if f"order-{order}" not in first.marks:
-                self.runner.say("The ranks may share the rows in another order.")
-                accumulated = self._run(request.accumulated, reference, order)
-                other = conclude(reference, accumulated, tolerance, is_right_on_one_rank)
-                if other.verdict.verdict != "inconclusive":
-                    return other
-        return first
-
-    def _run(self, split: Split, reference: Run | None = None, row_order: str = "guess") -> Run:
-        may_shuffle = reference is None or split.ranks == 1 or "saw-shuffle" in reference.marks
-        run = read_run(
-            self.runner.run(split, width=self.width, row_order=row_order, may_shuffle=may_shuffle)
-        )
-        if self.runner.request.ranks is not None and run.ranks != split.ranks:
-            raise InputError(
-                f"With {{ranks}} = {split.ranks}, the script's process group has {run.ranks}. "
-                "The placeholder has to set the number of processes, as in --nproc-per-node."
-            )
-        return run
-
-
-def _confirmed(runner: Runner, doubted: Conclusion) -> Conclusion:
-    runner.say("A small difference with no pattern may be rounding, so both runs get float64.")
     seen = f"In fp32 the gradients differ by {percent(doubted.verdict.error or 0)}"
     try:
-        conclusion = _Attempt(runner, "float64").conclude()
+        conclusion = replace(attempt, precision="fp64").conclude()
     except CrashError as crash:
+        if doubted.verdict:
+            note = f"{seen}. That is within its rounding, and the script does not run in float64."
+            return _with_note(doubted, note)
         if _has_one_culprit(doubted):
             return doubted
         fix = "Try another seed. Rounding moves with it, and a fault stays."
@@ -98,9 +69,19 @@ def _confirmed(runner: Runner, doubted: Conclusion) -> Conclusion:
             fix=fix,
         )
         return replace(doubted, verdict=verdict_of(finding))
-    if not conclusion.verdict:
+    verdict = conclusion.verdict
+    if verdict.cause in _PATTERNLESS and verdict.error is not None:
+        judged = judge_logic(verdict.error, adds_up=False)
+        if judged.verdict == "inconclusive":
+            fix = "Look for a step that stays in fp32, or for a tiny fault, and try another seed."
+            finding = Finding("poor_baseline", f"{seen}, and are {judged.reason}.", fix=fix)
+            return replace(conclusion, verdict=verdict_of(finding))
+    if not verdict:
         return conclusion
-    note = f"{seen}, which is rounding: the figures here are from float64."
+    return _with_note(conclusion, f"{seen}, which is rounding: the figures here are from float64.")
+
+
+def _with_note(conclusion: Conclusion, note: str) -> Conclusion:
     notes = (note, *conclusion.verdict.notes)
     return replace(conclusion, verdict=replace(conclusion.verdict, notes=notes))
 
@@ -120,7 +101,7 @@ def _has_one_culprit(conclusion: Conclusion) -> bool:
 
 def _in_own_precision(runner: Runner) -> Conclusion:
     """It can fail but never pass, since 16 bits hide a small fault."""
-    conclusion = _Attempt(runner, "own").conclude()
+    conclusion = Attempt(runner, "bf16").conclude()
     verdict = conclusion.verdict
     if verdict or verdict.cause in _PATTERNLESS:
         finding = Finding(

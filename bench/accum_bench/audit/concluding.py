@@ -1,20 +1,25 @@
 """One verdict from all the steps of two runs."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from accum_bench.audit import coverage, mismatch, rates, shared_faults
-from accum_bench.audit.judging import judge
-from accum_bench.audit.pairs import FLOOR, Pair
-from accum_bench.audit.records import Run
-from accum_impls.verify.faults import FIXES, Finding
-from accum_impls.verify.verdict import Verdict, percent, verdict_of
+from torch import Tensor
 
-_WITH_TRAINER = (
-    "Give Trainer a compute_loss_func that returns the summed loss ÷ num_items_in_batch, or do "
-    "that in your compute_loss."
+from accum_bench.audit import (
+    denominators,
+    rates,
+    term_weights,
+    updates,
 )
+from accum_bench.audit.own_clipping import hidden_by_clipping
+from accum_bench.audit.pairs import Pair
+from accum_bench.audit.records import Run, Step
+from accum_bench.audit.traversal import Traversal
+from accum_impls.verify.faults import Finding
+from accum_impls.verify.precision import Precision
+from accum_impls.verify.verdict import Verdict, percent, verdict_of
 
 
 @dataclass(frozen=True)
@@ -22,93 +27,143 @@ class Conclusion:
     verdict: Verdict
     pairs: list[Pair]
     marks: set[str]
+    reference: Run
+    accumulated: Run
+    last_step: int  # up to which the runs were followed
+    has_last_window: bool = False  # whether that takes in the end of an epoch
+    end_notes: tuple[str, ...] = ()  # about that end
 
 
 def conclude(
-    reference: Run, accumulated: Run, tolerance: float, is_right_on_one_rank: Callable[[], bool]
+    reference: Run,
+    accumulated: Run,
+    precision: Precision,
+    first_steps: int,
+    is_right_on_one_rank: Callable[[], bool],
 ) -> Conclusion:
-    pairs, marks = _pairs(reference, accumulated, tolerance), reference.marks | accumulated.marks
-    for pair in pairs:
-        if finding := judge(pair, marks, is_right_on_one_rank):
-            if finding.cause in ("unexplained", "batch_coupled"):
-                own = [
-                    p
-                    for p in pairs
-                    if p.reference.first.optimizer == pair.reference.first.optimizer
-                ]
-                finding = mismatch.repeated_penalty(own) or finding
-            if finding.cause == "not_divided" and "saw-trainer" in marks and not finding.fix:
-                finding = replace(finding, fix=f"{FIXES[finding.cause]} {_WITH_TRAINER}")
-            return Conclusion(_at(pair, finding), pairs, marks)
-    return Conclusion(_when_all_agree(reference, accumulated, pairs), pairs, marks)
+    accumulated = updates.at_the_references_rate(reference, accumulated)
+    marks, pairs = reference.marks | accumulated.marks, _pairs(reference, accumulated, precision)
+    walk = Traversal(reference, accumulated, marks, first_steps, is_right_on_one_rank)
+    verdict = walk.through(pairs)
+    if verdict is None:
+        pairs = walk.agreed
+        verdict = _when_all_agree(walk)
+    elif walk.last_step > first_steps:
+        pairs = [pair for pair in pairs if pair.number <= walk.last_step]
+    else:
+        pairs = [pair for pair in pairs if pair.number <= first_steps]
+    steps = reference.epoch.steps(reference.split.batch)
+    is_at_the_end = 0 < steps <= walk.last_step + bool(walk.parting)
+    has_last_window = is_at_the_end if steps else walk.has_seen_a_short_step
+    return Conclusion(
+        verdict,
+        pairs,
+        marks,
+        reference,
+        accumulated,
+        walk.last_step,
+        has_last_window,
+        walk.end_notes(),
+    )
 
 
-def _pairs(reference: Run, accumulated: Run, tolerance: float) -> list[Pair]:
+def _pairs(reference: Run, accumulated: Run, precision: Precision) -> list[Pair]:
     keys = [key for key in reference.steps if key in accumulated.steps]
-    optimizers = len({optimizer for _, optimizer in keys})
+    models = {optimizer: _full_step(reference, optimizer) for _, optimizer in keys}
+    batch = reference.split.batch * reference.ranks
     return [
         Pair(
             reference.steps[key],
             accumulated.steps[key],
-            tolerance,
-            _full_rows(reference, key[1]),
-            optimizers,
+            precision,
+            max(models[key[1]].rows, batch),
+            len(models),
+            models[key[1]],
         )
         for key in keys
     ]
 
 
-def _full_rows(reference: Run, optimizer: int) -> int:
-    seen = [step.rows for key, step in reference.steps.items() if key[1] == optimizer]
-    return max(*seen, reference.split.micro_batch * reference.split.accum_steps * reference.ranks)
+def _full_step(reference: Run, optimizer: int) -> Step:
+    """The first can be too long, and the second an epoch's last."""
+    first = [step for key, step in reference.steps.items() if key[1] == optimizer][:3]
+    rows = Counter(step.rows for step in first).most_common(1)[0][0]
+    return next(step for step in first if step.rows == rows)
 
 
-def _at(pair: Pair, finding: Finding) -> Verdict:
-    if pair.number > 1 or pair.optimizers > 1:
-        finding = replace(finding, explanation=f"At {pair.label}: {finding.explanation}")
-    verdict = verdict_of(finding)
-    if verdict.verdict == "inconclusive" or not pair.has_same_parameters:
-        return verdict
-    if pair.agrees(pair.comparison):  # a fault that both runs have
-        return verdict
-    return verdict_of(finding, pair.comparison, FLOOR * pair.tolerance)
-
-
-def _when_all_agree(reference: Run, accumulated: Run, pairs: list[Pair]) -> Verdict:
-    error = max(pair.error for pair in pairs)
+def _when_all_agree(walk: Traversal) -> Verdict:
+    pairs, reference, accumulated = walk.agreed, walk.reference, walk.accumulated
     if finding := _proves_nothing(pairs):
         return verdict_of(finding)
-    for (number, optimizer), step in reference.steps.items():
-        is_next = (
-            max(n for n, o in (*accumulated.steps, (0, optimizer)) if o == optimizer) == number - 1
-        )
-        if is_next and number > 1 and 0 < step.rows < _full_rows(reference, optimizer):
-            return verdict_of(mismatch.dropped_window(step.rows))
-    for optimizer in range(max(pair.reference.first.optimizer for pair in pairs) + 1):
-        if not (own := [pair for pair in pairs if pair.reference.first.optimizer == optimizer]):
-            continue
-        if found := shared_faults.hidden_by_clipping(own) or shared_faults.miscount(own):
+    error = max(pair.error for pair in pairs)
+    if walk.parting and not any(pair.reference.first.pace for pair in pairs[1:2]):
+        # A rate that is set for each epoch now moves at other steps.
+        reference = replace(reference, curves=_up_to(reference, walk.last_step - 1))
+    for optimizer in sorted({pair.reference.first.optimizer for pair in pairs}):
+        own = [pair for pair in pairs if pair.reference.first.optimizer == optimizer]
+        if found := hidden_by_clipping(own) or denominators.miscount(own):
             finding, factor = found
             if math.isnan(factor):
                 return verdict_of(finding)
             return replace(verdict_of(finding), error=abs(factor - 1), scale=factor)
-        if finding := rates.wrong_schedule(own):
-            return replace(verdict_of(finding), error=error)
-    steps = pairs[-1].number
-    what = "full batch's" if reference.split.accum_steps == 1 else "reference's"
-    notes = coverage.remarks(pairs)
-    if len(reference.steps) != len(accumulated.steps):
-        shorter = min(reference, accumulated, key=lambda run: len(run.steps))
+        if finding := _unseen_in_the_gradient(own, walk.is_right_on_one_rank):
+            return verdict_of(finding)
+        # A shortened epoch has another schedule, and the first runs have judged the real one.
+        for check in (
+            () if "shortened" in walk.marks else (rates.wrong_schedule, updates.wrong_settings)
+        ):
+            if finding := check(reference, accumulated, own):
+                return replace(verdict_of(finding), error=error)
+    if finding := _lacks_steps(reference, accumulated, walk.first_steps):
+        return verdict_of(finding)
+    notes = [*walk.end_notes(), *denominators.constant_denominators(pairs), *rates.remarks(pairs)]
+    if not walk.parting and accumulated.steps_made < reference.steps_made:
         notes.append(
-            f"The {shorter.split.title} run ended sooner. If the script counts its length in "
-            "micro-batches, the split changes how long it trains."
+            "The accumulated run ended sooner. If the script counts its length in micro-batches, "
+            "the split changes how long it trains."
         )
-    return Verdict(
-        "pass",
-        error=error,
-        explanation=f"The gradient equals the {what} in {steps} step{'s' * (steps > 1)}: off by "
-        f"{percent(error)} at most.",
-        notes=tuple(notes),
+    return passed(pairs, tuple(notes))
+
+
+def passed(pairs: list[Pair], notes: tuple[str, ...]) -> Verdict:
+    error, steps = (
+        max(pair.error for pair in pairs),
+        sum(not p.reference.first.optimizer for p in pairs),
+    )
+    what = "full batch's" if pairs[0].reference.split.accum_steps == 1 else "reference's"
+    if factor := next((f for p in pairs if (f := p.accumulated.first.rate_factor) != 1), None):
+        note = f"SGD's rate is × {factor:.4g} and the gradient × {1 / factor:.4g}, which gives the "
+        notes = tuple(dict.fromkeys((note + "same step. With Adam it would not.", *notes)))
+    explanation = f"The gradient equals the {what} in {steps} step{'s' if steps > 1 else ''}: "
+    explanation += f"off by {percent(error)} at most."
+    return Verdict("pass", error=error, explanation=explanation, notes=notes)
+
+
+def _up_to(run: Run, steps: int) -> dict[int, dict[str, Tensor]]:
+    return {key: {n: c[:steps] for n, c in each.items()} for key, each in run.curves.items()}
+
+
+def _unseen_in_the_gradient(
+    pairs: list[Pair], is_right_on_one_rank: Callable[[], bool]
+) -> Finding | None:
+    """A small term with the wrong weight, or clipping that has not bitten yet."""
+    for pair in pairs:
+        finding = updates.clipped_inside_the_window(pair) or updates.wrong_limit(pair)
+        if finding := finding or term_weights.wrong_weights(
+            pair, is_right_on_one_rank, only_certain=True
+        ):
+            return finding
+    return None
+
+
+def _lacks_steps(reference: Run, accumulated: Run, first_steps: int) -> Finding | None:
+    theirs, ours = ({key[1] for key in run.steps} for run in (reference, accumulated))
+    if theirs == ours:
+        return None
+    return Finding(
+        "poor_baseline",
+        f"{len(theirs)} optimizers stepped in the reference, and {len(ours)} in the other run.",
+        fix=f"See that each one counts optimizer steps, or give --steps above {first_steps}.",
     )
 
 

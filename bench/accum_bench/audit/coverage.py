@@ -1,11 +1,9 @@
 """What an audit did not exercise, and what the probe turned off, so that no pass is silent."""
 
-import math
+from torch import Tensor
 
-from accum_bench.audit import rates
-from accum_bench.audit.pairs import Pair
-from accum_bench.audit.pieces import pieces_of
-from accum_bench.audit.shared_faults import denominator_of
+from accum_bench.audit.concluding import Conclusion
+from accum_bench.audit.matches import matches_of
 
 _TURNED_OFF = {
     "off-dropout": "dropout",
@@ -22,15 +20,20 @@ _TURNED_OFF = {
 
 def turned_off(marks: set[str]) -> list[str]:
     found = [text for mark, text in _TURNED_OFF.items() if mark in marks]
-    return ["weight updates (the learning rate was held at 0)", *found, "experiment trackers"]
+    return [
+        "weight updates (replaced by the same nudge in both runs)",
+        *found,
+        "experiment trackers",
+    ]
 
 
-def not_exercised(pairs: list[Pair], marks: set[str]) -> list[str]:
-    gaps = []
-    counts = [{p.count for p in pieces_of(each.accumulated, each.reference)} for each in pairs]
-    if any(None in each for each in counts):
+def not_exercised(conclusion: Conclusion) -> list[str]:
+    pairs, reference, gaps = conclusion.pairs, conclusion.reference, []
+    terms = [match.accumulated for pair in pairs for match in matches_of(pair)]
+    counts = [{part.counts[0] for part in each.parts if part.counts} for each in terms]
+    if not any(counts):
         gaps.append(
-            "unequal lengths, perhaps: no cross-entropy told the micro-batches' counts, and equal "
+            "unequal lengths, perhaps: the loss did not show the micro-batches' counts, and equal "
             "ones hide a mean of means"
         )
     elif all(len(each) <= 1 for each in counts):
@@ -43,46 +46,41 @@ def not_exercised(pairs: list[Pair], marks: set[str]) -> list[str]:
         gaps.append("several ranks: this was one rank (--ranks)")
     elif ranks[0] > 1:
         gaps.append(f"a one-process reference: both runs had {ranks[0]} ranks (--ranks)")
-    if not any(pair.is_short for pair in pairs):
-        gaps.append("the epoch's last window: no step was short (a small data set, more --steps)")
+    gaps += _short_window(conclusion)
+    rates = reference.curves.get(0, {}).get("lr", ())
     if pairs[-1].number == 1:
-        gaps.append("a second step, which shows the schedule and whether gradients are cleared")
-    elif not any(len(pair.reference.first.outlook) for pair in pairs):
-        gaps.append(f"later learning rates: no scheduler could be run past step {pairs[-1].number}")
-    if "idle_optimizer" in marks:
+        gaps.append("a second step, with other weights, another rate and a gradient to clear")
+    elif "left_the_loop" not in reference.marks:
+        also = ", such as setting the rate by hand" if len(rates) <= reference.steps_made else ""
+        gaps.append(f"what the script first does after step {conclusion.last_step}{also}")
+    if "idle_optimizer" in conclusion.marks:
         gaps.append("an optimizer that never stepped")
     if pairs[0].reference.split.accum_steps > 1:
         gaps.append("the full batch: the reference was split too")
-    shares = {pair.reference.first.optimizer: pair.reference.first for pair in pairs}.values()
-    idle = sum(int((~share.at_step.any(dim=1)).sum()) for share in shares)
-    if idle:
-        gaps.append(
-            f"{idle} of {sum(len(share.sizes) for share in shares)} parameters, whose gradient is "
-            "zero at the initial weights"
+    moved: dict[int, Tensor] = {}
+    for share in (pair.reference.first for pair in pairs):
+        has_gradient = share.at_step.any(dim=1)
+        earlier = moved.get(share.optimizer, has_gradient)
+        moved[share.optimizer] = (
+            has_gradient | earlier if len(earlier) == len(has_gradient) else earlier
         )
-    is_counted = all(denominator_of(pair.accumulated) for pair in pairs)
-    gaps.append("a fault in the loss that both runs share" + ", other than its count" * is_counted)
+    if idle := sum(int((~each).sum()) for each in moved.values()):
+        gaps.append(f"{idle} of {sum(map(len, moved.values()))} parameters, which got no gradient")
+    shared = "a fault in the loss that both runs share"
+    gaps.append(f"{shared}, other than its count" if any(counts) else shared)
     return gaps
 
 
-def remarks(pairs: list[Pair]) -> list[str]:
-    """What is no fault in these steps, but is worth a look."""
-    notes = []
-    shares = [share for pair in pairs for share in pair.accumulated.shares]
-    if any(clip["after_passes"] < len(share.passes) for share in shares for clip in share.clips):
-        notes.append(
-            "The script clips inside the window. That changed nothing in these steps, and will as "
-            "soon as the norm passes its limit: clip once, before the step."
-        )
-    if any(rates.differ(*(step.first.rates for step in pair.steps)) for pair in pairs):
-        notes.append(
-            "The learning rates differ a little, as when a schedule is indexed by micro-batch, or "
-            "its length is rounded another way. More --steps show whether they drift apart."
-        )
-    found = denominator_of(pairs[0].accumulated)
-    if found and not found.is_right and math.isfinite(found.value):
-        notes.append(
-            f"In both runs the cross-entropy sums over {found.count:.6g} targets and is divided by "
-            f"{found.value:.6g}. The split does not change that; check that it is meant."
-        )
-    return notes
+def _short_window(conclusion: Conclusion) -> list[str]:
+    epoch, batch = conclusion.reference.epoch, conclusion.reference.split.batch
+    if epoch.rows and not epoch.has_a_remainder(batch):
+        return [f"a short window: the epoch's {epoch.rows:,} rows divide into whole steps"]
+    if conclusion.has_last_window:
+        return []
+    if "left_the_loop" in conclusion.reference.marks:
+        return ["a short window: the script's training ends without one"]
+    if epoch.rows:
+        return [
+            f"the epoch's last window, which is step {epoch.steps(batch):,} (leave --steps out)"
+        ]
+    return [f"an epoch's last window: no step up to {conclusion.last_step} was short"]

@@ -1,6 +1,7 @@
 """Puts the probe where the script's Python finds it, and turns trackers off."""
 
 import compileall
+import importlib.util
 import json
 import os
 import shutil
@@ -11,6 +12,8 @@ from accum_bench.audit.probe import settings as names
 from accum_bench.audit.probe.settings import Settings
 
 _PROBE = Path(__file__).with_name("probe")
+_LIBRARY = Path(importlib.util.find_spec("accum_impls").origin).parent  # type: ignore
+_FROM_THE_LIBRARY = ("graph.py", "reductions.py", "readings.py")
 _TURNED_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -35,6 +38,9 @@ def prepare(settings: Settings) -> dict[str, str]:
     if not site.exists():
         shutil.copytree(_PROBE, site / "_accum_probe", ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copyfile(_PROBE / "bootstrap.py", site / "sitecustomize.py")
+        (site / "_accum_probe/library").mkdir()
+        for name in _FROM_THE_LIBRARY:
+            shutil.copy(_LIBRARY / name, site / "_accum_probe/library")
         compileall.compile_dir(site, quiet=2)
     scratch = folder / names.TEMPORARY
     return {

@@ -1,8 +1,6 @@
-"""Judges one step: first whether the runs can be compared, then what the loop did."""
+"""Whether a step of two runs can be compared at all."""
 
-from collections.abc import Callable
-
-from accum_bench.audit import mismatch
+from accum_bench.audit import mismatch, moving_state
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.pieces import SUMS_AGREE
 from accum_bench.audit.records import Step, whole
@@ -13,14 +11,12 @@ from accum_impls.verify.verdict import percent
 _SAME_WEIGHTS = 1e-5
 
 
-def judge(pair: Pair, marks: set[str], is_right_on_one_rank: Callable[[], bool]) -> Finding | None:
-    """None if the gradient is the reference's."""
+def broken(pair: Pair) -> Finding | None:
+    """What has to be settled before two gradients are compared."""
     for check in (_incomparable, _stale, _not_finite, _not_synced):
         if finding := check(pair):
             return finding
-    if pair.agrees(pair.comparison):
-        return None
-    return mismatch.explain(pair, marks, is_right_on_one_rank)
+    return None
 
 
 def _incomparable(pair: Pair) -> Finding | None:
@@ -35,8 +31,12 @@ def _incomparable(pair: Pair) -> Finding | None:
         return Finding(
             "poor_baseline",
             "The reference's own gradient is not finite.",
-            fix="Mend the script at the full batch first.",
+            fix="Mend the script at the full batch first."
+            if pair.number == 1
+            else "If the script cannot bear the audit's nudged weights, give --steps 1.",
         )
+    if finding := moving_state.in_the_weights(pair):
+        return finding
     if same(accumulated.weights, reference.weights, _SAME_WEIGHTS):
         return None
     if pair.number == 1:
@@ -47,7 +47,7 @@ def _incomparable(pair: Pair) -> Finding | None:
         )
     return Finding(
         "poor_baseline",
-        "The runs' weights have moved apart, though the learning rate is held at 0.",
+        "The runs' weights have moved apart, though their updates were the same.",
         fix=f"Give --steps {pair.number - 1}, which ends before that.",
     )
 
@@ -79,7 +79,7 @@ def _not_finite(pair: Pair) -> Finding | None:
         for position, each in enumerate(share.passes):
             if not which and each.sketch is not None and not each.sketch.isfinite().all():
                 on_rank = f" of rank {share.rank}" * (share.ranks > 1)
-                is_empty = any(entry["count"] == 0 for entry in each.cross_entropies)
+                is_empty = any(term.counts[:1] == [0] for term in each.terms)
                 which = f" It starts with micro-batch {position + 1}{on_rank}"
                 which += ", which has no targets." if is_empty else "."
     return Finding("non_finite", f"The gradient is not finite, where the reference's is.{which}")

@@ -1,14 +1,20 @@
 """Why two gradients differ. The loop is blamed only where the samples are shown to be the same."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
+from accum_bench.audit import moving_state, term_weights, updates
 from accum_bench.audit import pieces as evidence
+from accum_bench.audit.coupled_terms import coupled_term
+from accum_bench.audit.matches import matches_of
 from accum_bench.audit.naming import name_weights
 from accum_bench.audit.pairs import TOLERANCE, Pair
 from accum_bench.audit.records import Step, whole
-from accum_impls.verify.diagnosis.evidence import multiple, same
+from accum_impls.verify.diagnosis.evidence import multiple
 from accum_impls.verify.faults import Finding
 
 NO_WEIGHTING = "No weighting of the micro-batches gives the reference's gradient"
@@ -17,29 +23,32 @@ _BATCH_NORM = "BatchNorm normalises each micro-batch with its own statistics."
 _LOOSEST_FIT = 0.01
 
 
-def explain(pair: Pair, marks: set[str], is_right_on_one_rank: Callable[[], bool]) -> Finding:
-    if finding := _lost_with_the_epoch(pair):
-        return finding
+def explain(
+    pair: Pair, following: Pair | None, marks: set[str], is_right_on_one_rank: Callable[[], bool]
+) -> Finding:
     if pair.same_samples is not False and (finding := _clipped_early(pair)):
         return finding
-    if finding := _by_weights(pair, marks, is_right_on_one_rank):
-        also = f" Also, {_BATCH_NORM}" * ("saw-batch_norm" in marks)
+    if pair.agrees_before_clipping and (finding := updates.wrong_limit(pair)):
+        return finding
+    if finding := updates.made_up_by_the_rate(pair):
+        return finding
+    by_terms = pair.same_samples and term_weights.wrong_weights(pair, is_right_on_one_rank)
+    by_fit = None if by_terms else _by_weights(pair, marks, is_right_on_one_rank)
+    if finding := by_terms or by_fit:
+        also = f" Also, {_BATCH_NORM}" if "saw-batch_norm" in marks else ""
         return _clipped_early(pair) or replace(finding, explanation=finding.explanation + also)
-    if not pair.same_samples:
-        return different_samples(pair)
-    if "saw-batch_norm" in marks:
+    if pair.same_samples and "saw-batch_norm" in marks:
         return Finding(
             "batch_coupled",
             _BATCH_NORM,
             fix="Use GroupNorm or LayerNorm, or put the BatchNorm layers in eval mode.",
         )
-    if "saw-moving_buffers" in marks:
-        return Finding(
-            "randomness",
-            "The gradients differ, and a buffer of the model moves on with each forward pass, as "
-            "in spectral norm.",
-            fix="Put that layer in eval mode for the audit.",
-        )
+    if pair.reference.rows == pair.accumulated.rows and "saw-batch_norm" not in marks:
+        by_rows = bool(pair.same_samples) and not _is_unsure_of_draws(pair, marks)
+        if finding := moving_state.in_the_gradient(pair, following, trusts_rows=by_rows):
+            return finding
+    if not pair.same_samples:
+        return different_samples(pair)
     if _is_unsure_of_draws(pair, marks):
         return Finding(
             "randomness",
@@ -50,8 +59,21 @@ def explain(pair: Pair, marks: set[str], is_right_on_one_rank: Callable[[], bool
     return _without_weights(pair, marks)
 
 
+def left_by_another_loss(pair: Pair) -> Finding | None:
+    foreign = {each.sources for each in pair.reference.first.cleared}
+    left = [each for each in pair.accumulated.first.passes[1:] if each.sources in foreign]
+    if not left or not left[0].terms:
+        return None
+    return Finding(
+        "stale_gradients",
+        f"The loss at {os.path.basename(left[0].sources[0])} also reaches these weights. "
+        "The reference clears that gradient, and in a window it stays.",
+        fix="Turn requires_grad off for these weights while that loss runs forward and backward.",
+    )
+
+
 def different_samples(pair: Pair) -> Finding:
-    (reference, accumulated), split = (step.rows for step in pair.steps), pair.accumulated.split
+    reference, accumulated = (step.rows for step in pair.steps)
     if pair.same_samples is None:
         text = "The gradients differ, and the probe saw no inputs to tell whether the rows do."
         return Finding("different_samples", text, fix="Call the model as a torch.nn.Module.")
@@ -67,56 +89,8 @@ def different_samples(pair: Pair) -> Finding:
     fix += "the passes in a step."
     if pair.number > 1:
         fix = "If an epoch ends here, see what drop_last and the sampler's padding do to its rows."
-    elif len(pair.accumulated.first.passes) == 1 < split.accum_steps:
-        fix += " If they do, the loop steps too early, as `i % k == 0` does where i starts at 0."
     text = f"The reference used {reference} rows, and the accumulated run {accumulated}."
     return Finding("different_samples", text, fix=fix + earlier)
-
-
-def repeated_penalty(pairs: list[Pair]) -> Finding | None:
-    """The weights stand still, so a term that reads no rows is off by the same in every step."""
-    if len(pairs) < 2 or not all(pair.has_same_parameters for pair in pairs):
-        return None
-    rights = [whole(pair.gradients[0]) for pair in pairs]
-    extra, *others = (whole(pair.gradients[1]) - rights[i] for i, pair in enumerate(pairs))
-    is_constant = all(same(each, extra, 0.01) for each in others) and not same(
-        rights[0], rights[1], 0.01
-    )
-    if not (is_constant and extra @ pairs[0].reference.first.weights.double() > 0):
-        return None
-    return Finding(
-        "not_divided",
-        "A term that does not depend on the rows, such as a penalty on the weights, counts more "
-        "than once in a step.",
-        fix="Add it once for each window, or divide it by k.",
-    )
-
-
-def dropped_window(rows: int) -> Finding:
-    return Finding(
-        "short_window",
-        f"The reference stepped on the epoch's last {rows} rows, and the accumulated run did not.",
-        fix="Also step after the epoch's last micro-batch, and divide by what that window holds.",
-    )
-
-
-def _lost_with_the_epoch(pair: Pair) -> Finding | None:
-    """Here the rows differ because of the fault. The steps before have agreed."""
-    step, reference = pair.accumulated, pair.reference
-    if pair.number == 1 or step.rows <= reference.rows:
-        return None
-    later = step.first.passes[1:]
-    if step.rows > pair.full_rows and later and all(each.found_a_gradient for each in later):
-        return replace(
-            dropped_window(reference.rows),
-            explanation=f"{step.rows - pair.full_rows} rows that were left at the epoch's end got "
-            f"no step of their own, and went into the next epoch's first, which has {step.rows}.",
-        )
-    # Up to a micro-batch for each rank may be a sampler's padding.
-    padding = step.split.micro_batch * len(step.shares) - 1 if len(step.shares) > 1 else 0
-    if pair.is_short and step.rows >= pair.full_rows > reference.rows + padding:
-        return dropped_window(reference.rows)
-    return None
 
 
 def _clipped_early(pair: Pair) -> Finding | None:
@@ -163,9 +137,6 @@ def _by_weights(
     loosest = max(_LOOSEST_FIT, pair.tolerance) if is_vouched_for else TOLERANCE / 5
     fit = max(min(pair.error / 20, loosest), TOLERANCE / 20)
     routes = (
-        evidence.by_cross_entropy(pieces, pair.steps, right, observed)
-        if pair.same_samples
-        else None,
         evidence.by_fit(pieces, right, observed, fit),
         evidence.by_factor(pieces, right, observed, fit),
     )
@@ -182,16 +153,22 @@ def _by_weights(
 def _without_weights(pair: Pair, marks: set[str]) -> Finding:
     if not evidence.is_a_plain_sum(pair.accumulated):
         return _changed_on_the_way(pair)
+    if finding := coupled_term(pair):
+        return finding
+    matches = matches_of(pair)
+    terms = len(pair.reference.passes[0].terms)
     if _has_a_class_for_each_row(pair):
         why = "each row's negatives are the other rows of its micro-batch"
-    elif pair.reference.passes[0].terms <= 1:
+    elif pair.same_targets is False:
+        why = "the loss's targets are computed from the whole micro-batch"
+    elif terms <= 1 or (matches and all(each.reference.total is not None for each in matches)):
         why = "the rows of a micro-batch interact, in the model or in the loss"
     elif "saw-routing" in marks:
         why = "the loss has a further term and the model a router, as with a balance loss"
     else:
         return Finding(
             "unexplained",
-            f"{NO_WEIGHTING}. The loss is a sum of {pair.reference.passes[0].terms} terms.",
+            f"{NO_WEIGHTING}. The loss has {terms} terms, which cannot be weighed one by one.",
             fix="Give each term its own count for the whole window, and look for one in which "
             "rows interact.",
         )
@@ -205,6 +182,13 @@ def _changed_on_the_way(pair: Pair) -> Finding:
     last = later[-1].sketch if later else None
     if last is not None and multiple(observed, last.double(), evidence.SUMS_AGREE):
         return Finding("gradients_lost", "Only the last micro-batch left its gradient.")
+    extra = observed - whole(pair.reference.first.unclipped)
+    if torch.cosine_similarity(extra, pair.reference.first.weights.double(), dim=0) > 0.5:
+        return Finding(
+            "not_divided",
+            "A weight decay is added to the gradient more than once in a step.",
+            fix="Add it once for each window, before the step.",
+        )
     return Finding(
         "unexplained",
         "The rows are the same, but the gradient is neither the reference's nor a sum of what the "
@@ -215,6 +199,6 @@ def _changed_on_the_way(pair: Pair) -> Finding:
 
 def _has_a_class_for_each_row(pair: Pair) -> bool:
     def classes(step: Step) -> set[int]:
-        return {entry["classes"] for each in step.passes for entry in each.cross_entropies}
+        return {term.classes for each in step.passes for term in each.terms}
 
     return classes(pair.reference) != classes(pair.accumulated)

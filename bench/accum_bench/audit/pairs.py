@@ -7,27 +7,41 @@ from functools import cached_property
 from torch import Tensor
 
 from accum_bench.audit.records import Step
-from accum_bench.audit.samples import same_samples
+from accum_bench.audit.samples import same_samples, same_targets
 from accum_impls.verify.comparison import Comparison, compare
+from accum_impls.verify.policy import noise_in, tolerance_between_runs
+from accum_impls.verify.precision import Precision
 
-# In fp32, correct scripts agree to about 2e-7, and counts that differ by 1% show as 8e-4.
-TOLERANCE = 1e-4
-TOLERANCE_IN_16_BITS = 0.1
-# Of the whole gradient's norm, for a parameter whose own gradient is nearly zero.
-FLOOR = 0.1
+# Within this no cause can be named in fp32. The policy says whether float64 has to look further.
+TOLERANCE = noise_in("fp32")
 
 
 @dataclass(frozen=True)
 class Pair:
     reference: Step
     accumulated: Step
-    tolerance: float
+    precision: Precision
     full_rows: int  # of the reference, in a step that is not an epoch's last
     optimizers: int
+    model: Step  # a step of the reference that has those rows
 
     @property
     def number(self) -> int:
         return self.reference.first.number
+
+    @property
+    def step(self) -> int:
+        """Its number in the script's own epoch, of which the runs may have skipped a part."""
+        return self.reference.first.real_number
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCE if self.precision == "fp32" else tolerance_between_runs(self.precision)[0]
+
+    @property
+    def floor(self) -> float:
+        relative, floor = tolerance_between_runs(self.precision)
+        return floor * self.tolerance / relative
 
     @property
     def steps(self) -> tuple[Step, Step]:
@@ -36,7 +50,7 @@ class Pair:
     @property
     def label(self) -> str:
         which = f" of optimizer {self.reference.first.optimizer + 1}" * (self.optimizers > 1)
-        return f"step {self.number}{which}"
+        return f"step {self.step}{which}"
 
     @property
     def is_short(self) -> bool:
@@ -51,17 +65,21 @@ class Pair:
         return same_samples(self.reference, self.accumulated)
 
     @cached_property
+    def same_targets(self) -> bool | None:
+        return same_targets(self.reference, self.accumulated)
+
+    @cached_property
     def gradients(self) -> tuple[Tensor, Tensor]:
         """Before clipping, unless only those at the step differ."""
         first, second = self.reference.first, self.accumulated.first
-        at_step = first.at_step, second.at_step
-        limits = [share.clips[-1]["limit"] if share.clips else 1 for share in (first, second)]
-        # A script that clips a sum may raise its limit by what it is yet to divide by.
-        for factor in (1, limits[0] / limits[1] if all(limits) else 1):
-            if self.agrees(self._compare(first.unclipped, second.unclipped * factor)):
-                is_right = self.agrees(self._compare(*at_step))
-                return (first.unclipped, second.unclipped * factor) if is_right else at_step
-        return first.unclipped, second.unclipped
+        unclipped, at_step = (first.unclipped, second.unclipped), (first.at_step, second.at_step)
+        if self.agrees(self._compare(*unclipped)) and not self.agrees(self._compare(*at_step)):
+            return at_step
+        return unclipped
+
+    @property
+    def agrees_before_clipping(self) -> bool:
+        return self.agrees(self._compare(*(step.first.unclipped for step in self.steps)))
 
     @cached_property
     def comparison(self) -> Comparison:
@@ -72,7 +90,7 @@ class Pair:
         return self.comparison.error if self.has_same_parameters else math.nan
 
     def agrees(self, comparison: Comparison) -> bool:
-        within = comparison.is_within(self.tolerance, FLOOR * self.tolerance)
+        within = comparison.is_within(self.tolerance, self.floor)
         return within and comparison.error <= self.tolerance
 
     def _compare(self, right: Tensor, observed: Tensor) -> Comparison:

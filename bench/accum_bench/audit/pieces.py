@@ -1,7 +1,7 @@
 """How much each micro-batch counted for, against how much it should have.
 
-Three kinds of evidence can tell: the weight that each cross-entropy got in backward, a fit of the
-reference's gradient to the micro-batches' own, and a plain factor between the two gradients.
+Where the loss's terms cannot be read, two kinds of evidence can tell: a fit of the reference's
+gradient to the micro-batches' own, and a plain factor between the two gradients.
 """
 
 from dataclasses import dataclass, replace
@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from accum_bench.audit.records import Pass, Step, whole
+from accum_bench.audit.records import Pass, Step, Term, whole
 from accum_impls.verify.diagnosis.clipping import clip_norm
-from accum_impls.verify.diagnosis.evidence import Column, least_squares, multiple, over, same
+from accum_impls.verify.diagnosis.evidence import Column, least_squares, multiple, same
 from accum_impls.verify.sketch import BUCKETS
 
 # Sums of the same numbers in another order, after a GPU's reductions and a sketch.
@@ -41,7 +41,7 @@ def pieces_of(step: Step, reference: Step) -> list[Piece]:
         groups = [slice(start, start + size) for start in range(0, len(passes), size)]
         if len(groups) == 1 < step.split.accum_steps and len(rows[0]) != 1:
             k = len(rows[0]) or step.split.accum_steps
-            counts = [each["count"] for each in reversed(passes[0].cross_entropies)]
+            counts = [_count_of(each) for each in passes[0].terms]
             pieces += [
                 Piece(share.rank, i, rows[0][i] if rows[0] else 1, count, None)
                 for i, count in enumerate(counts if len(counts) == k else [None] * k)
@@ -54,40 +54,18 @@ def pieces_of(step: Step, reference: Step) -> list[Piece]:
     return pieces
 
 
+def _count_of(term: Term) -> float | None:
+    """Only a cross-entropy's is certain."""
+    return term.counts[0] if term.classes else None
+
+
 def _merged(passes: list[Pass]) -> tuple[float | None, Tensor | None]:
-    entropies = [entry for each in passes for entry in each.cross_entropies]
+    terms = [term for each in passes for term in each.terms]
     sketches = [each.sketch.double() for each in passes if each.sketch is not None]
     return (
-        entropies[0]["count"] if len(entropies) == 1 else None,
+        _count_of(terms[0]) if len(terms) == 1 else None,
         torch.stack(sketches).sum(0) if len(sketches) == len(passes) else None,
     )
-
-
-def target_weights(step: Step, observed: Tensor) -> list[tuple[float, float]] | None:
-    """Each cross-entropy's count, and what its sum was multiplied by on the way to `observed`."""
-    summed = step.summed_passes()
-    factor = None if summed is None else multiple(observed, summed, SUMS_AGREE)
-    entries = [entry for each in step.passes for entry in reversed(each.cross_entropies)]
-    if factor is None or not entries or any(entry["weight"] is None for entry in entries):
-        return None
-    return [(entry["count"], entry["weight"] * factor / len(step.shares)) for entry in entries]
-
-
-def by_cross_entropy(
-    pieces: list[Piece], steps: tuple[Step, Step], right: Tensor, observed: Tensor
-) -> list[Piece] | None:
-    reference, accumulated = steps
-    theirs, ours = target_weights(reference, right), target_weights(accumulated, observed)
-    if theirs is None or ours is None or len(ours) != len(pieces):
-        return None
-    total = sum(count for count, _ in ours)
-    due = theirs[0][1] if len(theirs) == 1 else over(1, total)
-    if not (due and total and abs(sum(count for count, _ in theirs) - total) <= 1e-6 * total):
-        return None
-    return [
-        replace(piece, count=count, gradient=None, got=weight, due=due)
-        for piece, (count, weight) in zip(pieces, ours, strict=True)
-    ]
 
 
 def fitted(pieces: list[Piece], target: Tensor, tolerance: float) -> list[float] | None:

@@ -2,8 +2,11 @@
 
 import math
 
+import torch
+from torch import Tensor
+
 from accum_bench.audit.pairs import Pair
-from accum_bench.audit.records import Rates
+from accum_bench.audit.records import Rates, Run
 from accum_impls.verify.faults import Finding
 
 # Of the rate's change since it last turned. A schedule in the wrong unit is off by a half or more,
@@ -11,41 +14,66 @@ from accum_impls.verify.faults import Finding
 _ROUNDED_LENGTH = 0.4
 # Further on, a curve may be stretched by this much, and be off by that share of its peak.
 _STRETCH, _APART_LATER = 1.3, 0.1
+_CLOSELY_SEEN = 3
 
 
-def differ(first: Rates, second: Rates) -> bool:
+def _differ(first: Rates, second: Rates) -> bool:
     both = zip(first, second, strict=False)
     return any(not math.isclose(a or 0, b or 0, rel_tol=1e-6) for a, b in both)
 
 
-def wrong_schedule(pairs: list[Pair]) -> Finding | None:
-    """`pairs` are one optimizer's. Its schedulers' outlook carries the curves on."""
-    reference, accumulated = (step.first for step in pairs[-1].steps)
-    curves = [
-        [pair.steps[run].first.rates for pair in pairs] + share.outlook.tolist()
-        for run, share in enumerate((reference, accumulated))
+def remarks(pairs: list[Pair]) -> list[str]:
+    if not any(_differ(*(step.first.rates for step in pair.steps)) for pair in pairs):
+        return []
+    return [
+        "The learning rates differ a little, as when a schedule is indexed by micro-batch, or its "
+        "length is rounded another way."
     ]
-    for group in range(min(len(rates) for curve in curves for rates in curve[: len(pairs)])):
-        due, got = ([rates[group] or 0.0 for rates in curve] for curve in curves)
-        if (step := _first_astray(due, got, len(pairs))) is None:
-            continue
-        digits = next(n for n in range(3, 18) if f"{got[step]:.{n}g}" != f"{due[step]:.{n}g}")
-        text = (
-            f"At step {step + 1} the learning rate {'is' if step < len(pairs) else 'would be'} "
-            f"{got[step]:.{digits}g}, and the reference's {due[step]:.{digits}g}."
-        )
-        if len(pairs) > 1 and reference.pace != accumulated.pace:
-            text += f" Its scheduler steps {accumulated.pace} times for each optimizer step, "
-            text += f"not {reference.pace}."
-        return Finding("scheduler_units", text)
+
+
+def wrong_schedule(reference: Run, accumulated: Run, pairs: list[Pair]) -> Finding | None:
+    """`pairs` are one optimizer's. Its schedulers' outlook carries the curves on."""
+    theirs, ours = (step.first for step in pairs[min(1, len(pairs) - 1)].steps)
+    curves = [run.curves.get(theirs.optimizer, {}).get("lr") for run in (reference, accumulated)]
+    if curves[0] is None or curves[1] is None:
+        return None
+    if (found := first_difference(curves[0], curves[1], pairs)) is None:
+        return None
+    step, due, got = found
+    digits = next(n for n in range(3, 18) if f"{got:.{n}g}" != f"{due:.{n}g}")
+    text = (
+        f"At step {step + 1} the learning rate {'is' if step < pairs[-1].number else 'would be'} "
+        f"{got:.{digits}g}, and the reference's {due:.{digits}g}."
+    )
+    if len(pairs) > 1 and theirs.pace != ours.pace:
+        text += f" Its scheduler steps {ours.pace} times for each optimizer step, "
+        return Finding("scheduler_units", text + f"not {theirs.pace}.")
+    length = min(map(len, curves))  # type: ignore[arg-type]
+    if due and torch.allclose(curves[1][:length] * due, curves[0][:length] * got, atol=0):
+        fix = "Set the rate from the whole batch, or from neither k nor the micro-batch's size."
+        return Finding("optimizer_settings", f"{text} That factor holds at every step.", fix=fix)
+    return Finding("scheduler_units", text)
+
+
+def first_difference(
+    theirs: Tensor, ours: Tensor, pairs: list[Pair]
+) -> tuple[int, float, float] | None:
+    """The step, the due value and the other one. A curve has a column for each group."""
+    seen = min(sum(pair.number == index for index, pair in enumerate(pairs, 1)), _CLOSELY_SEEN)
+    for due, got in zip(theirs.T.tolist(), ours.T.tolist(), strict=False):
+        if (step := _first_astray(due, got, seen)) is not None:
+            return step, due[step], got[step]
     return None
 
 
 def _first_astray(due: list[float], got: list[float], seen: int) -> int | None:
-    if len(due) > 1:
-        for step in range(seen):
-            if not _is_near(due, step, got[step]):
-                return step
+    if len(due) == 1:  # one step cannot tell a shifted schedule from another rate
+        return None
+    if min(due) == max(due) and min(got) == max(got):
+        return None if math.isclose(due[0], got[0], rel_tol=1e-6) else 0
+    for step in range(seen):
+        if not _is_near(due, step, got[step]):
+            return step
     step, allowed = seen, _APART_LATER * max(due)
     while (end := math.ceil(step * _STRETCH) + 2) <= len(due) and step < len(got):
         nearby = due[max(int(step / _STRETCH) - 1, 0) : end]

@@ -1,17 +1,26 @@
 """The probe's records of one run, read back."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from accum_bench.audit.probe.settings import SUMMARY
 from accum_bench.audit.request import Split
 from accum_bench.audit.running import Finished
+from accum_impls.readings import Reading
 from accum_impls.verify.diagnosis.evidence import same
 
 Rates = list[float | None]
+
+
+@dataclass
+class Term(Reading):
+    name: str = ""  # of the script's variable that held it
 
 
 @dataclass(frozen=True)
@@ -20,11 +29,15 @@ class Pass:
 
     forwards: list[dict[str, Any]]
     targets: list[dict[str, Tensor]]
-    cross_entropies: list[dict[str, Any]]
-    terms: int
+    terms: list[Term]
     found_a_gradient: bool
     arrived: bool
     sketch: Tensor | None
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """They tell one loss of the script from another."""
+        return tuple(term.source for term in self.terms)
 
 
 @dataclass(frozen=True)
@@ -46,12 +59,38 @@ class Share:
     passes: list[Pass]
     rates: Rates
     pace: int  # the schedulers' steps since the optimizer's last
-    outlook: Tensor  # the rates of the steps to come, in the last step's record
+    kinds: list[str]  # the optimizer's class and its bases
+    unused_rows: int  # of forward passes that no gradient came back to
+    weights_at_start: Tensor | None
+    states: list[dict[str, Any]]  # at the window's start and at its step, or none
     late_noise: int  # a checksum of the rows' noise so far that the fingerprints cannot show
+    skipped_steps: int  # of a shortened epoch
+    dropped: Sequence[Pass] = ()  # of an epoch's last micro-batches
+    cleared: Sequence[Pass] = ()  # of another optimizer's loss
+    rate_factor: float = 1  # that was moved from SGD's rate into the gradient
+
+    @property
+    def real_number(self) -> int:
+        return self.number + self.skipped_steps
 
     @property
     def unclipped(self) -> Tensor:
-        return self.at_step if self.before_clipping is None else self.before_clipping
+        """What the step would have got without its clipping."""
+        if self.before_clipping is None:
+            return self.at_step
+        return self.before_clipping * self._factor_after_clipping
+
+    @property
+    def clip_limit(self) -> float | None:
+        """On the scale of the step's gradient."""
+        if self.before_clipping is None:
+            return None
+        return self.clips[-1]["limit"] * self._factor_after_clipping
+
+    @property
+    def _factor_after_clipping(self) -> float:
+        left = self.clips[-1]["norm"]
+        return self.norm / left if 0 < left < math.inf else 1
 
     def rows_by_pass(self) -> list[list[int]]:
         """Those of the module that saw the most, since a batch may go through several."""
@@ -88,9 +127,13 @@ class Step:
         return sum(map(sum, self.rows_by_rank))
 
     @property
+    def forwards(self) -> list[dict[str, Any]]:
+        return [forward for each in self.passes for forward in reversed(each.forwards)]
+
+    @property
     def row_starts(self) -> list[float]:
         """A number from the start of each row, in the order in which the rows came."""
-        return [x for each in self.passes for f in reversed(each.forwards) for x in f["starts"]]
+        return [start for forward in self.forwards for start in forward["starts"]]
 
     def summed_passes(self) -> Tensor | None:
         """The gradient if nothing but backward, and averaging over the ranks, had touched it."""
@@ -101,10 +144,31 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Epoch:
+    """What is known of the first epoch. `pace` is the loader's batches in a step."""
+
+    rows: int | None = None
+    loader: str = ""
+    batches: int | None = None
+    pace: int = 1
+    step_s: float = math.inf
+
+    def steps(self, batch: int) -> int:
+        """Counting a short last one. It is 0 if that is not known."""
+        return math.ceil(self.batches / self.pace if self.batches else (self.rows or 0) / batch)
+
+    def has_a_remainder(self, batch: int) -> bool:
+        return bool((self.batches or 0) % self.pace or (self.rows or 0) % batch)
+
+
+@dataclass(frozen=True)
 class Run:
     split: Split
     steps: dict[tuple[int, int], Step]  # by the step's number, then the optimizer's
     marks: set[str]
+    steps_made: int  # by the first optimizer, also those without a record
+    curves: dict[int, dict[str, Tensor]]  # an optimizer's settings, by step and group
+    epoch: Epoch
 
     @property
     def ranks(self) -> int:
@@ -127,15 +191,41 @@ def _in_order(shares: list[Share]) -> list[Share]:
     ]
 
 
+def _without_dropped_passes(share: Share, first: Share) -> Share:
+    """Micro-batches that were left at an epoch's end, and cleared before a whole new window."""
+    start = len(share.passes) - len(first.passes)
+    if start > 0 and not share.passes[start].found_a_gradient and len(first.passes) > 1:
+        return replace(share, passes=share.passes[start:], dropped=share.passes[:start])
+    return share
+
+
+def _share(record: dict[str, Any]) -> Share:
+    passes = [
+        Pass(**each | {"terms": [Term(**term) for term in each["terms"]]})
+        for each in record["passes"]
+    ]
+    # A generator's loss reaches the discriminator too, which is cleared before its own.
+    start = max((i for i, each in enumerate(passes) if not each.found_a_gradient), default=0)
+    own = {each.sources for each in passes[start:]}
+    if any(each.sources in own for each in passes[:start]):
+        start = 0
+    return replace(Share(**record), passes=passes[start:], cleared=passes[:start])
+
+
 def read_run(finished: Finished) -> Run:
+    shares = [_share(torch.load(path, weights_only=True)) for path in finished.records.glob("*.pt")]
+    firsts = {(each.optimizer, each.rank): each for each in shares if each.number == 1}
     found: dict[tuple[int, int], list[Share]] = {}
-    for path in finished.records.glob("*.pt"):
-        record = torch.load(path, weights_only=True)
-        share = Share(**record | {"passes": [Pass(**each) for each in record["passes"]]})
-        found.setdefault((share.number, share.optimizer), []).append(share)
+    for share in shares:
+        kept = _without_dropped_passes(share, firsts[share.optimizer, share.rank])
+        found.setdefault((share.number, share.optimizer), []).append(kept)
     steps = {
         key: Step(finished.split, _in_order(shares))
         for key, shares in sorted(found.items())
         if len(shares) == shares[0].ranks or key == (1, 0)
     }
-    return Run(finished.split, steps, finished.marks)
+    path = finished.records / SUMMARY  # a script that is killed leaves none
+    summary = torch.load(path, weights_only=True) if path.exists() else {}
+    made = max(summary.get("steps", 0), *(number for number, optimizer in steps if not optimizer))
+    epoch = Epoch(**summary.get("epoch", {}))
+    return Run(finished.split, steps, finished.marks, made, summary.get("curves", {}), epoch)

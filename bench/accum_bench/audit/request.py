@@ -25,6 +25,10 @@ class Split:
     accum_steps: int
     ranks: int
 
+    @property
+    def batch(self) -> int:
+        return self.micro_batch * self.accum_steps * self.ranks
+
     def __str__(self) -> str:
         on_ranks = f" on each of {self.ranks} ranks" * (self.ranks > 1)
         rows = f"{self.micro_batch} row{'s' * (self.micro_batch > 1)}"
@@ -38,8 +42,17 @@ class Request:
     micro_batch: int
     reference_micro_batch: int | None = None
     ranks: int | None = None
-    steps: int = 3
+    steps: int | None = None
     timeout: float = 600
+
+    @property
+    def first_steps(self) -> int:
+        return self.steps or 3
+
+    @property
+    def patience_s(self) -> float:
+        """For the reference's steps up to the epoch's end. The other run's take longer."""
+        return min(30, self.timeout / 10)
 
     @property
     def reference(self) -> Split:

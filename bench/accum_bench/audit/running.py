@@ -9,8 +9,9 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from accum_bench.audit import environment
 from accum_bench.audit.family import Family
@@ -67,19 +68,13 @@ class Runner:
     sandbox: Sandbox = field(default_factory=Sandbox)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def run(
-        self,
-        split: Split,
-        *,
-        width: str = "float32",
-        row_order: str = "guess",
-        may_shuffle: bool = True,
-    ) -> Finished:
+    def run(self, split: Split, **options: Any) -> Finished:
+        """The options are fields of the probe's settings."""
         command = self.request.command_for(split)
         self.say(f"{split.title}, {split}: {shlex.join(command)}")
         while True:
             folder = self.folder / str(next(self._numbers))
-            settings = self._settings(folder, split, width, row_order, may_shuffle)
+            settings = replace(self._settings(folder, split), **options)
             ending = self._start(command, settings)
             finished, log = Finished(split, folder / RECORDS, _marks(folder)), _end_of(folder / LOG)
             if "cannot_start" in finished.marks:
@@ -87,9 +82,17 @@ class Runner:
             has_crashed = isinstance(ending, int) and ending != 0
             if reason := self.sandbox.step_down(finished.marks, log, has_crashed=has_crashed):
                 self.say(reason)
-            else:
+                continue
+            try:
                 self._require_steps(finished, ending, log)
-                return finished
+            except CrashError:
+                # What follows the loop is not audited, and the first steps stand on their own.
+                has_enough = (finished.records / f"0-{settings.steps}-0.pt").exists()
+                is_leading = settings.goes_on and settings.later_steps is None and has_enough
+                if not (is_leading or "left_the_loop" in finished.marks):
+                    raise
+                finished.marks.add("crashed")
+            return finished
 
     def _start(self, command: list[str], settings: Settings) -> int | str:
         folder = Path(settings.folder)
@@ -113,23 +116,18 @@ class Runner:
         self.sandbox.finish(command, settings)
         return ending
 
-    def _settings(
-        self, folder: Path, split: Split, width: str, row_order: str, may_shuffle: bool
-    ) -> Settings:
+    def _settings(self, folder: Path, split: Split) -> Settings:
         request, command = self.request, self.request.command_for(split)
         sizes = {request.batch, request.batch // request.accumulated.ranks, request.micro_batch}
         return Settings(
             folder=str(folder),
             auditor_pid=os.getpid(),
-            steps=request.steps,
+            steps=request.first_steps,
             batch=request.batch,
             micro_batch=split.micro_batch,
             accum_steps=split.accum_steps,
             row_counts=sorted({*sizes, request.reference.micro_batch}),
             across_ranks=request.accumulated.ranks > 1,
-            may_shuffle=may_shuffle,
-            row_order=row_order,
-            width=width,
             guard=self.sandbox.guard.name,
             caches=[str(each.path) for each in caches(command)],
             work=work_paths(command),
@@ -160,7 +158,8 @@ class Runner:
 
     def _require_steps(self, finished: Finished, ending: int | str, log: str) -> None:
         run, marks = f"The {finished.split.title} run ({finished.split})", finished.marks
-        steps = len(list(finished.records.glob("0-*-0.pt")))
+        numbers = (int(each.name.split("-")[1]) for each in finished.records.glob("0-*-0.pt"))
+        steps = max(numbers, default=0)
         when = f"after step {steps}" if steps else "before its first optimizer step"
         refused = [each.partition("-")[2] for each in marks if each.startswith("unsupported-")]
         if refused:

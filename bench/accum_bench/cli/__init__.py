@@ -106,7 +106,10 @@ def audit(
     ranks: Annotated[
         int | None, option("N", "Fills {ranks} in the accumulated run; the reference gets 1.")
     ] = None,
-    steps: Annotated[int, option("N", "Optimizer steps to compare. Left out: 3.")] = 3,
+    steps: Annotated[
+        int | None,
+        option("N", "Compares just the first N steps. Left out: 3, and the epoch's last window."),
+    ] = None,
     reference_micro_batch: Annotated[
         int | None, option("ROWS", "Splits the reference too, if the full batch does not fit.")
     ] = None,

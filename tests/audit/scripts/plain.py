@@ -51,12 +51,13 @@ def denominator(batch, window):
         "divided_twice": total * K,
         "before_the_shift": sum((each["labels"] != -100).sum() for each in window),
         "constant": 1000,
+        "a_quarter": total * 4 / K,
         "divides_late": 1,
     }.get(next(iter(WORDS & FORMULAS), None), total)
 
 
 FORMULAS = {"mean_of_means", "fixed_k", "not_divided", "divided_twice", "before_the_shift"}
-FORMULAS |= {"constant", "divides_late"}
+FORMULAS |= {"constant", "divides_late", "a_quarter"}
 for _ in range(3):
     for window in windows(loader) if "ignores_split" not in WORDS else ([each] for each in loader):
         if "drops_short" in WORDS and len(window) < K:

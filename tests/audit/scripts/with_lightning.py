@@ -10,12 +10,22 @@ from common import DEVICE, MICRO_BATCH, WORDS, K, LanguageModel, collate, target
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model = LanguageModel()
+        self.model, self.count = LanguageModel(), 0
 
     def training_step(self, batch):
+        if "as_the_fix_says" in WORDS:
+            self.count += targets_in(batch)
+            return self.model(**batch)
+        return self.validation_step(batch)
+
+    def validation_step(self, batch):
         return self.model(**batch) / targets_in(batch)
 
-    validation_step = training_step
+    def on_before_optimizer_step(self, optimizer):
+        if "as_the_fix_says" in WORDS:
+            for each in self.parameters():
+                each.grad *= K / self.count
+            self.count = 0
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 0.01)

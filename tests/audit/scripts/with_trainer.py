@@ -42,6 +42,8 @@ elif "mlm" in WORDS:
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.4)
 elif "gpt2" in WORDS:
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES))
+    if "loss_type" in WORDS:
+        model.loss_type = "ForCausalLM"
 elif "mixtral" in WORDS:
     config = transformers.MixtralConfig(
         **SIZES, intermediate_size=16, num_key_value_heads=2, output_router_logits=True

@@ -127,9 +127,10 @@ def _choices(input: Tensor, num_samples: int, replacement: bool = False) -> _Pla
 
 def _permutation(original: Function, *args: Any, **kwargs: Any) -> Tensor:
     """`randperm(n)[:rows]` goes on through one order for the whole step."""
+    position.note_shuffle(size := argument(args, kwargs, 0, "n", 0))
     if not _is_for_a_batch() or kwargs.get("generator") is not None or "out" in kwargs:
         return original(*args, **kwargs)
-    if (size := argument(args, kwargs, 0, "n", 0)) in settings().row_counts:
+    if size in settings().row_counts:
         mark("saw-late_draws")  # mixup: the fingerprint does not show which rows are paired
         return original(*args, **kwargs)
     key = (place_of_call(), position.steps, torch.is_grad_enabled())

@@ -32,7 +32,7 @@ def fold(tensor: Tensor, key: int, buckets: int) -> Tensor:
 
 
 def _fold(tensor: Tensor, key: int, buckets: int) -> Tensor:
-    local, start, groups = _own_part(tensor.detach())
+    local, start, groups = own_part(tensor.detach())
     local = local.to_dense() if local.is_sparse else local
     flat = (torch.view_as_real(local) if local.is_complex() else local).reshape(-1)
     flat = flat if flat.element_size() >= 4 else flat.float()
@@ -64,7 +64,7 @@ def _signs(key: int, count: int, device: torch.device) -> Tensor:
     return (2 * coins - 1).to(device)
 
 
-def _own_part(tensor: Any) -> tuple[Tensor, int, list[Any]]:
+def own_part(tensor: Any) -> tuple[Tensor, int, list[Any]]:
     """This rank's elements, the index of the first, and the groups that hold the others."""
     if not hasattr(tensor, "placements"):
         return tensor, 0, []

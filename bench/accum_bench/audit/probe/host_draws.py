@@ -53,6 +53,8 @@ def _split_streams(module: Any, new_stream: type) -> None:
         if not (position.has_optimizer or position.in_loader):
             return original(*args, **kwargs)
         position.note_draw()
+        if original.__name__ in ("shuffle", "permutation") and args:
+            position.note_shuffle(len(args[0]) if hasattr(args[0], "__len__") else int(args[0]))
         # Evaluation takes other numbers of rows in the two runs.
         key = (module.__name__, place_of_call(), sys.modules["torch"].is_grad_enabled())
         own = streams if position.sample is None else position.sample_streams

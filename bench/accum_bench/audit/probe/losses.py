@@ -1,9 +1,9 @@
-"""Notes each loss's targets, and the weight that a cross-entropy's sum gets in backward."""
+"""Labels each loss, sum and mean as it is computed, and reads a loss's terms before backward."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,13 @@ from torch import Tensor
 from .fingerprints import fingerprint
 from .forwards import on_gradient
 from .patching import Function, argument, around
-from .position import position
+from .position import frames_of_the_script, position
 from .precision import widened
+
+if TYPE_CHECKING:
+    from accum_impls import readings
+else:  # the auditor copies it here, since the script's Python need not have accum_impls
+    from .library import readings
 
 _WITH_TARGETS = (
     "mse_loss",
@@ -23,87 +28,90 @@ _WITH_TARGETS = (
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
 )
-_JOINS = ("AddBackward", "SubBackward")
-_SCALINGS = ("MulBackward", "DivBackward", "NegBackward", "ToCopyBackward", "CloneBackward")
+_WITH_CLASSES = ("cross_entropy", "nll_loss")
+_OTHERS = (
+    *("cosine_embedding_loss", "ctc_loss", "gaussian_nll_loss", "hinge_embedding_loss", "kl_div"),
+    *("margin_ranking_loss", "multilabel_soft_margin_loss", "poisson_nll_loss"),
+    *("soft_margin_loss", "triplet_margin_loss"),
+)
+_MOST_NAMED = 8
 
 
 def install() -> None:
-    around(F, *_WITH_TARGETS)(_with_targets)
-    for name in ("cross_entropy", "nll_loss"):
-        around(F, name)(_counting(inspect.signature(getattr(F, name))))
+    for name in (*_WITH_TARGETS, *_WITH_CLASSES, *_OTHERS):
+        around(F, name)(_labelling(name, inspect.signature(getattr(F, name))))
+    for owner in (torch, Tensor):
+        around(owner, "sum", "mean")(_reduce)
 
 
-def terms_of(loss: Tensor) -> int:
-    """How many losses were added up to make this one."""
-    terms, nodes, seen = 0, [loss.grad_fn], set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            if node.name().startswith((*_JOINS, *_SCALINGS)):
-                nodes += [each for each, _ in node.next_functions]
-            else:
-                terms += 1
-    return terms
+def read_terms(loss: Tensor) -> list[dict[str, Any]]:
+    """Each reading's own fields, so that its weight arrives in them during backward."""
+    if type(loss) is not Tensor or loss.numel() != 1:
+        return []
+    try:
+        terms = readings.labelled_terms(loss)
+        found = readings.read(terms)
+        names = _names_of_terms() if 1 < len(terms) <= _MOST_NAMED else {}
+    except (RuntimeError, AttributeError):  # a freed graph, or a node that keeps other fields
+        return []
+    for number, reading in enumerate(found):
+        vars(reading)["name"] = names.get(terms[number].node, "")
+    return [vars(each) for each in found]
 
 
-def _with_targets(original: Function, *args: Any, **kwargs: Any) -> Tensor:
-    args, kwargs = tuple(map(widened, args)), {name: widened(each) for name, each in kwargs.items()}
-    loss = original(*args, **kwargs)
-    if loss.requires_grad:
-        target = argument(args, kwargs, 1, "target", None)
-        on_gradient([loss], "targets", fingerprint([(original.__name__, target)]))
-    return loss
+def _names_of_terms() -> dict[Any, str]:
+    """The script's variables that hold one term each."""
+    names: dict[Any, str] = {}
+    for frame in frames_of_the_script():
+        for name, value in list(frame.f_locals.items()):
+            if type(value) is Tensor and value.grad_fn is not None and not value.dim():
+                try:
+                    terms = readings.labelled_terms(value)
+                except RuntimeError:  # of an earlier pass
+                    continue
+                if len(terms) == 1:
+                    names.setdefault(terms[0].node, name)
+    return names
 
 
-def _counting(signature: inspect.Signature) -> Function:
+def _source() -> str:
+    frame = next(frames_of_the_script(), None)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def _is_watched(result: Any) -> bool:
+    return position.is_watched and type(result) is Tensor and result.requires_grad
+
+
+def _reduce(original: Function, *args: Any, **kwargs: Any) -> Tensor:
+    result = original(*args, **kwargs)
+    if _is_watched(result) and not result.dim() and not result.is_complex():
+        items = argument(args, kwargs, 0, "input", None)
+        if items.layout == torch.strided and not items.is_nested:
+            readings.label_reduction(result, original.__name__, items, _source())
+    return result
+
+
+def _labelling(name: str, signature: inspect.Signature) -> Function:
     def call(original: Function, *args: Any, **kwargs: Any) -> Tensor:
-        loss = original(*map(widened, args), **{name: widened(v) for name, v in kwargs.items()})
-        if loss.requires_grad and type(loss) is Tensor:
-            given = signature.bind(*args, **kwargs)
-            given.apply_defaults()
-            _watch(loss, given.arguments)
+        args, kwargs = tuple(map(widened, args)), {key: widened(v) for key, v in kwargs.items()}
+        loss = original(*args, **kwargs)
+        if _is_watched(loss):
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            given = bound.arguments
+            if given.get("size_average") is False:
+                given["reduction"] = "sum"
+            readings.label_loss(loss, name, given, _source())
+            if name not in _OTHERS:
+                on_gradient([loss], "targets", fingerprint([_targets(name, given)]))
         return loss
 
     return call
 
 
-def _watch(loss: Tensor, given: dict[str, Any]) -> None:
-    target, logits = given["target"], given["input"]
-    if (
-        target.is_floating_point()
-        or given["size_average"] is not None
-        or given["reduce"] is not None
-    ):
-        on_gradient([loss], "targets", fingerprint([("soft targets", target)]))
-        return
-    counted = target != given["ignore_index"]
-    on_gradient([loss], "targets", fingerprint([("labels", target[counted])]))
-    shares = counted.double()
-    if given["weight"] is not None:
-        shares *= given["weight"].detach()[target.long() * counted]
-    classes = logits.shape[1] if logits.dim() > 1 else len(logits)
-
-    def arrive(gradient: Tensor) -> None:
-        if position.running_pass is not None:
-            count, weight = _count_and_weight(
-                gradient.detach().double(), shares, given["reduction"]
-            )
-            entry = {"count": count, "weight": weight, "classes": classes}
-            position.running_pass["cross_entropies"].append(entry)
-
-    loss.register_hook(arrive)
-
-
-def _count_and_weight(gradient: Tensor, shares: Tensor, reduction: str) -> tuple[float, Any]:
-    """The weight is None where the targets do not all get the same."""
-    if reduction == "none":
-        used = (gradient != 0) & (shares != 0)
-        count, weights = shares[used].sum().item(), gradient[used]
-        if not count:
-            return 0.0, 0.0
-        is_even = torch.allclose(weights, weights[0], rtol=1e-6, atol=0)
-        return count, weights[0].item() if is_even else None
-    count = shares.sum().item()
-    if not count:
-        return 0.0, 0.0
-    return count, gradient.item() / (count if reduction == "mean" else 1)
+def _targets(name: str, given: dict[str, Any]) -> tuple[str, Tensor]:
+    target = given["target"]
+    if name in _WITH_CLASSES and not target.is_floating_point():
+        return "labels", target[target != given["ignore_index"]]
+    return name, target

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .fingerprints import tensors_in
 from .folding import fold
-from .forwards import end_forward_passes
-from .losses import terms_of
+from .forwards import end_forward_passes, note_start
+from .losses import read_terms
 from .patching import Function, argument, around, on_import, with_argument
 from .position import being, position
 from .settings import settings
@@ -67,11 +67,14 @@ def _backward(original: Function, *args: Any, **kwargs: Any) -> Any:
     if _passes_since_a_step[0] > 50 * settings().accum_steps + 200:
         stop("stuck")
     end_forward_passes()
+    if not position.is_watched:
+        return original(*args, **kwargs)
+    note_start()
     roots = [
         each for _, each in tensors_in([*args[:1], kwargs.get("tensors"), kwargs.get("outputs")])
     ]
-    seen: dict[str, Any] = {"forwards": [], "targets": [], "cross_entropies": []}
-    seen["terms"] = sum(map(terms_of, roots))
+    seen: dict[str, Any] = {"forwards": [], "targets": []}
+    seen["terms"] = [term for root in roots for term in read_terms(root)]
     unsharded, handles = _unsharded(), []
     watched = [(each, each.holds_a_gradient(), list[Tensor]()) for each in windows()]
     for window, _, folds in watched:
@@ -109,7 +112,7 @@ def _add_pass(window: Window, seen: dict[str, Any], folds: list[Tensor]) -> None
 
 def _clip(limit_name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
     limit = float(argument(args, kwargs, 1, limit_name, math.inf))
-    if not math.isfinite(limit):  # the usual way to log the norm
+    if not (math.isfinite(limit) and position.is_watched):  # infinity is the way to log a norm
         return original(*args, **kwargs)
     given = argument(args, kwargs, 0, "parameters", ())
     parameters = [given] if isinstance(given, Tensor) else list(given)
@@ -121,7 +124,9 @@ def _clip(limit_name: str, original: Function, *args: Any, **kwargs: Any) -> Any
     for number, window in enumerate(touched):
         if window.before_clipping is None:
             window.before_clipping = before[number]
-        bites = not torch.equal(window.gradients(), before[number])
+        after = window.gradients()
+        bites = not torch.equal(after, before[number])
         passes = sum(each["arrived"] for each in window.passes)
-        window.clips.append({"after_passes": passes, "limit": limit, "bites": bites})
+        clip = {"after_passes": passes, "limit": limit, "bites": bites}
+        window.clips.append(clip | {"norm": after[:, -1].sum().sqrt().item()})
     return result

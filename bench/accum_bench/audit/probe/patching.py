@@ -35,8 +35,8 @@ def around_each_override(kind: type, name: str, replacement: Function) -> None:
     """For a method that a class and any of its bases may define, once for each."""
     for base in kind.__mro__:
         if isinstance(vars(base).get(name), FunctionType) and (base, name) not in _overridden:
-            _overridden.add((base, name))
             around(base, name)(replacement)
+        _overridden.add((base, name))
 
 
 def _joined(replacement: Function, original: Function) -> Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import zlib
@@ -9,9 +10,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
-from .settings import mark
+from .settings import mark, settings
 
 _OWN_FOLDER = os.path.dirname(__file__)
 
@@ -20,6 +22,7 @@ _OWN_FOLDER = os.path.dirname(__file__)
 class Position:
     has_optimizer: bool = False
     steps: int = 0  # of the optimizer that stepped first
+    step_s: float = math.inf  # the shortest of its last few
     in_forward: bool = False
     awaits_backward: bool = False
     running_pass: dict[str, Any] | None = None  # the backward pass that is being recorded
@@ -30,6 +33,9 @@ class Position:
     sample_streams: dict[Any, Any] = field(default_factory=dict)
     has_distributed_sampler: bool = False
     late_noise: int = 0
+    is_watched: bool = True  # whether this step may get a record
+    unused_rows: int = 0  # of this step's forward passes that no gradient has come back to
+    data_sizes: set[int] = field(default_factory=set)  # of what is shuffled or sliced by hand
 
     @property
     def is_past_inputs(self) -> bool:
@@ -40,6 +46,16 @@ class Position:
         """For one that does not follow the row."""
         if self.is_past_inputs:
             mark("saw-late_draws")
+
+    def note_data_size(self, size: int) -> None:
+        if self.has_optimizer and not self.steps and size > settings().batch:
+            self.data_sizes.add(size)
+
+    def note_shuffle(self, size: int) -> None:
+        """Rows that are shuffled anew for each step have no epochs."""
+        if self.steps == 1 and size > 2 * settings().batch:
+            self.data_sizes.discard(size)
+        self.note_data_size(size)
 
 
 position = Position()
@@ -55,14 +71,20 @@ def being(**fields: Any) -> Iterator[None]:
         vars(position).update(before)
 
 
-def place_of_call() -> str:
-    """The nearest line outside the probe and torch."""
+def frames_of_the_script() -> Iterator[FrameType]:
+    """Those outside the probe and torch, the nearest first."""
     torch = sys.modules.get("torch")
     skipped = (_OWN_FOLDER, torch.__path__[0] + os.sep) if torch else (_OWN_FOLDER,)
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(skipped):
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(skipped):
+            yield frame
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def place_of_call() -> str:
+    frame = next(frames_of_the_script(), None)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 def key_of(*parts: object) -> int:

@@ -12,8 +12,10 @@ SETTINGS_FILE = "settings.json"
 # In a run's folder.
 MARKS, RECORDS, LAYERS, TEMPORARY, LOG = "marks", "records", "layers", "tmp", "log"
 DOWNLOADS = "downloads"
+SUMMARY = "summary"  # in RECORDS
 HIDDEN_ERRORS = "hidden-errors"  # in TEMPORARY: what other programs said, and the log did not get
 DENIED = "Permission denied"
+NEAR_STEPS = 6  # an end of the epoch that is this near is reached at any cost
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,20 @@ class Settings:
     accum_steps: int
     row_counts: list[int]  # the sizes that a batch has in either run
     across_ranks: bool  # whether the two runs have different numbers of ranks
-    may_shuffle: bool  # not where the reference read its rows in order
-    row_order: str  # how ranks share a step's rows: guess, interleaved, in_turn or contiguous
-    width: str  # float32, float64, or own to leave the script's precision alone
     guard: str  # overlay, landlock or probe
     caches: list[str]  # the folders whose downloads are kept
     work: list[str]  # the working directory, and then the paths that the command names
+    may_shuffle: bool = True  # not where the reference read its rows in order
+    row_order: str = "guess"  # or how ranks share a step's rows: interleaved, in_turn or contiguous
+    width: str = "float32"  # float64, or own to leave the script's precision alone
+    goes_on: bool = False  # past `steps`, to the epoch's end and while steps are cheap
+    patience_s: float = 0  # for getting to the epoch's end
+    may_shorten: bool = True  # a loader's epoch in another run, so that no patience is needed
+    later_steps: tuple[int, ...] | None = None  # those that the reference has recorded
+    last_step: int = 0  # the reference's
+    skipped_loader: str = ""
+    skipped_batches: int = 0  # at the start of each of that loader's epochs
+    skipped_steps: int = 0
 
 
 @cache

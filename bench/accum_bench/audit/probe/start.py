@@ -8,11 +8,19 @@ import signal
 import threading
 import time
 import traceback
+from functools import partial
 from typing import Any
 
 from . import downloads, host_draws, moves, native_files, programs, redirection, uploads
-from .patching import on_import
+from .patching import Function, around, on_import
 from .settings import FOLDER_VARIABLE, mark, settings
+
+_FRAMEWORKS = (
+    ("transformers.trainer", "Trainer", "train", "trainer"),
+    ("lightning.pytorch.trainer.trainer", "Trainer", "fit", "lightning"),
+    ("pytorch_lightning.trainer.trainer", "Trainer", "fit", "lightning"),
+    ("accelerate.accelerator", "Accelerator", "backward", "accelerate"),
+)
 
 
 def start() -> None:
@@ -26,10 +34,19 @@ def start() -> None:
         host_draws.install()
         on_import("torch", _enter_torch)
         on_import("transformers.training_args", _keep_to_one_gpu)
-        on_import("transformers.trainer", lambda _: mark("saw-trainer"))
+        for module, name, method, framework in _FRAMEWORKS:
+            on_import(module, partial(_note_use, name, method, framework))
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # Python would go on, and run the script with no guard
+
+
+def _note_use(name: str, method: str, framework: str, module: Any) -> None:
+    @around(getattr(module, name), method)
+    def call(original: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(owner, "gradient_accumulation_steps", None) != 1:  # or it does not divide
+            mark(f"saw-{framework}")
+        return original(owner, *args, **kwargs)
 
 
 def _guard_files() -> None:
@@ -55,9 +72,9 @@ def _keep_to_one_gpu(module: Any) -> None:
 
 
 def _enter_torch(_: Any) -> None:
-    from . import draws, forwards, loaders, losses, passes, precision, steps, switches
+    from . import draws, epochs, forwards, loaders, losses, passes, precision, steps, switches
 
-    for part in (precision, switches, draws, loaders, forwards, losses, passes, steps):
+    for part in (precision, switches, draws, loaders, epochs, forwards, losses, passes, steps):
         part.install()
     mark("torch")
 

@@ -1,40 +1,40 @@
-"""Writes a record at each optimizer step, and takes the step with a rate of zero.
+"""Writes a record at an optimizer step, and takes the step with a rate of zero and a nudge.
 
 The weights then stay the same in both runs, and every step can be compared like the first.
 """
 
 from __future__ import annotations
 
-import itertools
-import os
+import atexit
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import schedulers
+from . import progress, schedulers, state
 from .forwards import parameter_names
+from .nudges import nudge
 from .passes import note_a_step
 from .patching import Function, argument, around, around_each_override, with_argument
 from .position import position, rank_and_ranks
-from .settings import RECORDS, settings
-from .stopping import stop_if_enough
-from .windows import Window, open_window, window_of
+from .settings import settings
+from .stopping import write, write_summary
+from .windows import Window, open_window, stepped, window_of
 
-_numbers = itertools.count()
 _stepping: list[tuple[Window, dict[str, Any]]] = []  # the outermost step, and its record so far
-_scheduler_steps_before: dict[int, int] = {}
 
 
 def install() -> None:
     around(torch.optim.Optimizer, "__init__")(_make)
     around(torch.amp.GradScaler, "step")(_step_unless_overflowed)
     schedulers.install()
+    atexit.register(write_summary)  # of a script that ends by itself
 
 
 def _make(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    original(optimizer, *args, **kwargs)
+    # Before torch adds the step's hooks, so that the record has what they did.
     around_each_override(type(optimizer), "step", _step)
+    original(optimizer, *args, **kwargs)
     open_window(optimizer)
     position.has_optimizer = True
 
@@ -44,10 +44,10 @@ def _step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         return original(optimizer, *args, **kwargs)
     if _stepping:
         outer, record = _stepping[0]
-        if window is outer:  # a subclass may have worked on the gradient before it called this
-            record.update(_gradients(window))
-        else:
+        if window is not outer:
             window.is_inner = True
+        elif record:  # a subclass may have worked on the gradient before it called this
+            record.update(_gradients(window))
         return _with_rate_zero(original, optimizer, args, kwargs)
     if callable(closure := argument(args, kwargs, 0, "closure", None)):
         with torch.enable_grad():  # Lightning runs the last micro-batch in here
@@ -104,7 +104,12 @@ def _stored(folded: Tensor | None) -> Tensor | None:
 
 
 def _record_of(window: Window) -> dict[str, Any]:
-    parameters = window.parameters()
+    """Empty for a step that gets none."""
+    optimizer = window.optimizer()
+    window.settings.append(schedulers.settings_of(optimizer))
+    if not progress.is_recorded(window):
+        return {}
+    parameters, at_start = window.parameters(), window.at_start or {}
     reached = [each for each in window.passes if each["arrived"]] or window.passes
     return {
         **_gradients(window),
@@ -116,26 +121,31 @@ def _record_of(window: Window) -> dict[str, Any]:
         "sizes": [each.numel() for each in parameters.values()],
         "passes": [{**each, "sketch": _stored(each["sketch"])} for each in reached],
         "late_noise": position.late_noise,
-        "rates": schedulers.rates_of(window.optimizer()),
+        "rates": window.settings[-1]["lr"],
+        "kinds": [f"{each.__module__}.{each.__name__}" for each in type(optimizer).__mro__],
+        "skipped_steps": settings().skipped_steps,
+        "unused_rows": position.unused_rows,
+        "weights_at_start": _stored(at_start.get("weights")),
+        "states": [at_start["state"], state.snapshot()] if at_start else [],
     }
 
 
 def _finish(window: Window, record: dict[str, Any]) -> None:
     if window.number is None:
-        window.number = next(_numbers)
+        window.number = len(stepped)
+        stepped.append(window)
     window.steps += 1
     position.steps += window.number == 0
-    pace = window.scheduler_steps - _scheduler_steps_before.get(window.number, 0)
-    _scheduler_steps_before[window.number] = window.scheduler_steps
-    if window.steps <= settings().steps:
-        is_last = window.steps == settings().steps > 1
+    window.paces.append(window.scheduler_steps)
+    window.scheduler_steps = position.unused_rows = 0
+    if record:
         rank, ranks = rank_and_ranks()
         record.update(optimizer=window.number, number=window.steps, rank=rank, ranks=ranks)
-        record.update(pace=pace, outlook=schedulers.outlook(window, pace if is_last else 0))
-        name = f"{window.number}-{window.steps}-{rank}"
-        unfinished = os.path.join(settings().folder, RECORDS, f"{name}-{os.getpid()}.part")
-        torch.save(record, unfinished)
-        os.replace(unfinished, os.path.join(settings().folder, RECORDS, f"{name}.pt"))
+        write(f"{window.number}-{window.steps}-{rank}.pt", record | {"pace": window.paces[-1]})
+    if window.steps.bit_count() == 1 or window.steps <= settings().steps:
+        nudge(window)
+    if window.steps == settings().steps:  # in case the script is killed
+        write_summary(runs_ahead=False)
     window.start()
     note_a_step()
-    stop_if_enough()
+    progress.after_a_step(window)

@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
+
+from . import epochs, schedulers
 from .downloads import keep_other_entries
-from .position import rank_and_ranks
-from .settings import mark, settings
-from .windows import windows
-
-_MOST_STEPS_FOR_ONE = 10  # of a critic, for each of its generator's
+from .position import position, rank_and_ranks
+from .settings import RECORDS, SUMMARY, mark, settings
+from .windows import stepped
 
 
-def stop_if_enough() -> None:
-    """An optimizer that has not stepped is waited for, unless another has its parameters."""
-    stepped = [each for each in windows() if each.steps]
-    taken = {id(p) for each in stepped for p in each.parameters().values()}
-    idle = [each for each in windows() if set(map(id, each.parameters().values())) - taken]
-    steps, wanted = [each.steps for each in (*stepped, *idle)] or [0], settings().steps
-    if min(steps) >= wanted or max(steps) >= _MOST_STEPS_FOR_ONE * wanted:
-        if idle:
-            mark("idle_optimizer")
-        stop("done-{}-{}".format(*rank_and_ranks()))
+def write(name: str, record: dict[str, Any]) -> None:
+    unfinished = os.path.join(settings().folder, RECORDS, f"{name}-{os.getpid()}.part")
+    torch.save(record, unfinished)
+    os.replace(unfinished, os.path.join(settings().folder, RECORDS, name))
+
+
+def write_summary(runs_ahead: bool = True) -> None:
+    """Every step's settings, also of those without a record, and the rates of the steps to come."""
+    if stepped and rank_and_ranks()[0] == 0:
+        curves = {each.number: schedulers.curves(each, runs_ahead) for each in stepped}
+        epoch = epochs.epoch() | {"step_s": position.step_s}
+        write(SUMMARY, {"curves": curves, "steps": stepped[0].steps, "epoch": epoch})
+
+
+def stop_when_done() -> NoReturn:
+    if settings().goes_on and not settings().skipped_batches:
+        epochs.measure_stream()
+    write_summary()
+    stop("done-{}-{}".format(*rank_and_ranks()))
 
 
 def stop(reason: str) -> NoReturn:

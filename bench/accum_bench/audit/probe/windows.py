@@ -11,6 +11,7 @@ from torch import Tensor
 from .folding import buckets_for, fold
 
 _windows: dict[int, Window] = {}
+stepped: list[Window] = []  # in the order of their first steps, also once their optimizers are gone
 
 
 class Window:
@@ -21,6 +22,12 @@ class Window:
         self.steps = 0
         self.scheduler_steps = 0
         self.schedulers: list[Any] = []
+        self.paces: list[int] = []  # the schedulers' steps before each of the optimizer's
+        self.settings: list[dict[str, list[float | None]]] = []  # each step's, for each group
+        self.nudges: dict[int, tuple[float, int]] = {}  # a parameter's size of one, and how many
+        self.usual_rows = 0
+        self.odd_steps: list[int] = []
+        self.last_step = 0  # known once it is made
         self._buckets = 0
         self.start()
 
@@ -28,6 +35,7 @@ class Window:
         self.passes: list[dict[str, Any]] = []
         self.clips: list[dict[str, Any]] = []
         self.before_clipping: Tensor | None = None
+        self.at_start: dict[str, Any] | None = None  # the weights and the state, before any pass
         self.witness: tuple[Any, Any, int] | None = None  # a parameter, its gradient, the version
 
     @property
@@ -45,6 +53,10 @@ class Window:
 
     def weights(self) -> Tensor:
         return self._folded(self.parameters()).sum(0)
+
+    def is_ready(self) -> bool:
+        """A lazy layer has no weights before its first forward pass."""
+        return not any(map(torch.nn.parameter.is_lazy, self._all_parameters()))
 
     def holds_a_gradient(self) -> bool:
         gradients = (each.grad for each in self.parameters().values() if each.grad is not None)
