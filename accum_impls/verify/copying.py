@@ -27,11 +27,17 @@ def copy_of_batch(batch: Any, *, float64: bool = False, device: torch.device | N
     """With `device`, tensors on an accelerator move there, and those on the CPU stay."""
     memo: dict[int, Any] = {}
     for tensor in tensors_in(batch):
-        dtype = torch.float64 if float64 and tensor.is_floating_point() else tensor.dtype
+        dtype = wide_dtype(tensor) if float64 else tensor.dtype
         place = tensor.device if device is None or tensor.is_cpu else device
         clone = tensor.detach().to(place, dtype, copy=True)
         memo[id(tensor)] = clone.requires_grad_(tensor.requires_grad)
     return copy.deepcopy(batch, memo)
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    if tensor.is_complex():
+        return torch.complex128
+    return torch.float64 if tensor.is_floating_point() else tensor.dtype
 
 
 def tensors_in(batch: Any, depth: int = 8) -> list[Tensor]:

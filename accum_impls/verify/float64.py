@@ -69,9 +69,13 @@ class Widening:
         kwargs = {name: self._widen(value) for name, value in kwargs.items()}
         if self._depth:
             return _widen_stray_tensors(func, args, kwargs)
+        if func in _REDUCTIONS and not self._granted:  # a strategy's own sum of class weights
+            return _with_wide_arguments(func, args, kwargs)
         return func, args, kwargs
 
     def _widen(self, value: Any) -> Any:
+        if value is torch.complex64:
+            return torch.complex128
         if not isinstance(value, torch.dtype) or value not in _NARROW:
             return value
         if not self._depth:
@@ -102,6 +106,9 @@ def counting_in_float64(count: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def double(model: nn.Module) -> nn.Module:
     """A copy with float64 weights. It needs a `Widening` to stay in float64."""
     twin: Any = copy_of(model).double()
+    for each in (*twin.parameters(), *twin.buffers()):
+        if each.is_complex():
+            each.data = each.data.to(torch.complex128)
     if hasattr(twin, "set_experts_implementation"):
         twin.set_experts_implementation("eager")  # transformers' grouped kernel has no float64
     return twin

@@ -53,6 +53,26 @@ def lending(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[Non
             each.grad = gradient
 
 
+@contextmanager
+def keeping_buffers() -> Iterator[dict[int, Tensor]]:
+    """Yields those of all modules that are called inside, and puts their values back."""
+    buffers: dict[int, Tensor] = {}
+    values: dict[int, Tensor] = {}
+
+    def note(module: nn.Module, args: Any) -> None:
+        for each in module.buffers(recurse=False):
+            if id(each) not in buffers and each.layout == torch.strided:
+                buffers[id(each)], values[id(each)] = each, each.detach().clone()
+
+    try:
+        with register_module_forward_pre_hook(note):
+            yield buffers
+    finally:
+        for key, each in buffers.items():
+            if not torch.equal(each, values[key]):
+                each.data.copy_(values[key])
+
+
 def trained_tensors_of(forward: Callable[[], dict[str, Tensor]]) -> list[Tensor]:
     """An input that asks for a gradient is a leaf too, but a new one in each pass."""
     first = _leaves_of(forward)

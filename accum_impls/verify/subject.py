@@ -15,7 +15,7 @@ from accum_impls.objective import Objective
 from accum_impls.verify import policy
 from accum_impls.verify.calling import Strategy, counts_in, sums_in
 from accum_impls.verify.comparison import Comparison
-from accum_impls.verify.copying import copy_of, copy_of_batch
+from accum_impls.verify.copying import copy_of, copy_of_batch, wide_dtype
 from accum_impls.verify.errors import NOT_THE_COPY, NotFiniteError, UnusableError, blaming, quote
 from accum_impls.verify.float64 import Widening, counting_in_float64, double
 from accum_impls.verify.intercepting import Call, Intercepting, uncompiled
@@ -48,6 +48,7 @@ class Subject:
     nudge: float = 0  # how far its copies are from the given weights
     # What `check` finds out by trying the model.
     outside: tuple[Tensor, ...] = ()  # trained, and not in the model
+    outside_buffers: tuple[Tensor, ...] = ()
     is_random: bool = False
     without_float64: Precision | None = None  # the precision that has to serve instead
 
@@ -109,14 +110,16 @@ class Twin:
         self.model = switch_off_dropout((double if self.widening else copy_of)(original))
         self._originals = {id(each) for each in original.parameters()}
         self.trained = WithOutside(self.model, self.subject.outside)
+        self._outside = [*self.subject.outside, *self.subject.outside_buffers]
         self._outside_values = [
-            each.detach().to(torch.float64 if self.widening else each.dtype, copy=True)
-            for each in self.subject.outside
+            each.detach().to(wide_dtype(each) if self.widening else each.dtype, copy=True)
+            for each in self._outside
         ]
         if self.subject.nudge:
             own = [each.data for each in self.model.parameters() if each.requires_grad]
+            own += self._outside_values[: len(self.subject.outside)]
             values = nudged(self.subject.trained, self.subject.nudge)
-            for weight, value in zip([*own, *self._outside_values], values, strict=True):
+            for weight, value in zip(own, values, strict=True):
                 weight.copy_(value)
         self.autocast: Precision = "fp32" if self.widening else self.subject.autocast
         buffers = self.model.buffers() if self.subject.is_random else ()
@@ -134,7 +137,7 @@ class Twin:
     def _in_use(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(lending(self.subject.outside, self._outside_values))
+            stack.enter_context(lending(self._outside, self._outside_values))
             stack.callback(torch.clear_autocast_cache)
             yield
 

@@ -15,7 +15,7 @@ from accum_impls.verify.copying import tensors_in
 from accum_impls.verify.diagnosis.repeating import refuse_a_mean
 from accum_impls.verify.errors import UnusableError, blaming, quote
 from accum_impls.verify.layout import Layout, rows_in
-from accum_impls.verify.outside import trained_tensors_of
+from accum_impls.verify.outside import keeping_buffers, trained_tensors_of
 from accum_impls.verify.precision import Precision, autocast, coarsest
 from accum_impls.verify.randomness import reseed
 from accum_impls.verify.subject import Subject, Twin
@@ -39,11 +39,21 @@ def with_outside(subject: Subject, layout: Layout) -> Subject:
     except Exception as error:
         raise UnusableError(f"The model cannot be copied: {quote(error)}") from error
     found: dict[int, Tensor] = {}
-    with blaming("The objective's loss"), twin.running(), autocast(twin.autocast, subject.device):
+    with (
+        blaming("The objective's loss"),
+        keeping_buffers() as buffers,
+        twin.running(),
+        autocast(twin.autocast, subject.device),
+    ):
         for piece in layout.micro_batches:
             found |= {id(each): each for each in trained_tensors_of(partial(twin.sums, piece))}
-    own = {id(each) for model in (subject.model, twin.model) for each in model.parameters()}
-    subject = replace(subject, outside=tuple(each for key, each in found.items() if key not in own))
+    models = subject.model, twin.model
+    own = {id(each) for model in models for each in (*model.parameters(), *model.buffers())}
+    trained, state = (
+        tuple(each for key, each in tensors.items() if key not in own)
+        for tensors in (found, buffers)
+    )
+    subject = replace(subject, outside=trained, outside_buffers=state)
     if not subject.trained:
         raise UnusableError("The model has no parameter that requires a gradient.")
     return subject

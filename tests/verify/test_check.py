@@ -103,6 +103,22 @@ def test_a_scripted_model(strategy):
     assert checked(naive, model).cause == "mean_of_means"
 
 
+def test_a_strategys_own_sum_of_fp32_class_weights_is_no_fault():
+    weights = torch.tensor([0.1, 1, 3, 0.7])
+
+    def own_count(model, pieces, objective):
+        total = sum(weights[y].sum() for _, y in pieces)
+        loops.accumulate(model, pieces, objective, lambda _: 1 / total)
+
+    objective = Objective(summed_loss, lambda batch: weights[batch[1]].sum())
+    checked(own_count, objective=objective).assert_passed()
+
+
+def test_complex_weights():
+    objective = Objective(lambda m, b: m(b[0].to(torch.complex64)).abs().sum(), count_rows)
+    checked(model=nn.Linear(6, 4, dtype=torch.complex64), objective=objective).assert_passed()
+
+
 def test_a_scaler_that_is_ignored_is_a_wrong_scale():
     def ignores_it(model, pieces, objective, scaler=None):
         token_normalized(model, pieces, objective)

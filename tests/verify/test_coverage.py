@@ -167,6 +167,7 @@ def outside(form):
     }[form]
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("form", ["module", "tensor", "checkpoint"])
 def test_a_parameter_outside_the_model_is_checked_and_left_alone(form):
     after, parameter = outside(form)
@@ -191,6 +192,13 @@ def test_a_frozen_model_with_a_head_outside():
     checked(model=model, objective=objective).assert_passed()
     assert checked(naive, model, objective=objective).cause == "mean_of_means"
     assert head.weight.grad is None
+
+
+def test_running_statistics_outside_the_model_stay():
+    norm = nn.BatchNorm1d(4)
+    objective = Objective(lambda m, b: summed_loss(nn.Sequential(m, norm), b), count_rows)
+    assert checked(objective=objective).cause == "batch_coupled"
+    torch.testing.assert_close(norm.state_dict(), nn.BatchNorm1d(4).state_dict(), rtol=0, atol=0)
 
 
 def test_an_input_that_asks_for_a_gradient_is_not_trained():
