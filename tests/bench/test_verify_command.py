@@ -110,7 +110,7 @@ def test_a_short_calibration_runs_and_does_not_claim_the_full_target(tmp_path):
     command = [sys.executable, "-m", "accum_bench.calibration", *options]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
     assert done.returncode == 1, done.stderr
-    assert "MISSED no false alarm in 10,000 correct cases: 0 of 104" in done.stdout
+    assert "MISSED no false alarm in 10,000 correct cases: 0 of 108" in done.stdout
     assert "met    every specimen caught" in done.stdout
 
 

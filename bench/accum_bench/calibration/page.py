@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from accum_bench import own_files
-from accum_bench.calibration.catalogue import OFF_BY_A_THOUSANDTH
+from accum_bench.calibration.catalogue import CORRECT_THROUGH_CHECK, OFF_BY_A_THOUSANDTH
 from accum_bench.calibration.records import SUMMARY_FILE, TRIALS_FILE, Calibration
 
 _PRECISIONS = ["fp64", "fp32", "bf16", "fp16"]
@@ -23,7 +23,10 @@ We wrote the specimens as well as the diagnosis, so a fault of another form may 
 Everything ran on a CPU."""
 _CASES = """\
 Each correct case is drawn by hypothesis, as `accum-bench verify` draws them, and given to one of
-six correct strategies. bf16 and fp16 are autocast."""
+{strategies} correct strategies. bf16 and fp16 are autocast."""
+_THROUGH_CHECK = """\
+{cases:,} of these cases went through `check`, with a KL term against a frozen copy, a head of zeros,
+a parameter outside the model or equal counts. So did the specimens that are named as "A with B"."""
 _FAULTS = """\
 Each specimen ran on single cases from the same draw, chosen by their shape so that its fault is
 present. The last column is the whole default command, which also runs the fixed cases. A fault in
@@ -52,7 +55,7 @@ def write_page(folder: Path) -> list[Target]:
         ),
         _INTRODUCTION,
         "## False alarms on correct code",
-        _CASES,
+        *_cases(correct),
         _false_alarms(correct),
         "## Faults caught",
         _table(["precision", "cases", *_FLAGS], _by_precision(faulty)),
@@ -109,6 +112,12 @@ def _targets(stored: Calibration, correct: pd.DataFrame, faulty: pd.DataFrame) -
             Target("a default `verify` in at most 30 s", f"{slowest:.0f} s at most", slowest <= 30),
         ]
     return targets
+
+
+def _cases(correct: pd.DataFrame) -> list[str]:
+    is_checked = correct.specimen.isin([each.name for each in CORRECT_THROUGH_CHECK])
+    blocks = [_CASES.format(strategies=correct[~is_checked].specimen.nunique())]
+    return [*blocks, _THROUGH_CHECK.format(cases=is_checked.sum())] if is_checked.any() else blocks
 
 
 def _false_alarms(correct: pd.DataFrame) -> str:
