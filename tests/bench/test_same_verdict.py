@@ -1,5 +1,7 @@
 """The same error gets the same verdict in check, run, peers, survey and audit."""
 
+import inspect
+
 import pandas as pd
 import pytest
 import torch
@@ -29,17 +31,6 @@ VERDICTS = {0: "pass", 2e-5: "fail", 1e-2: "fail"}
 TOO_SMALL_FOR_FP32 = {2e-8: "inconclusive"}
 ROWS = [Row([3 + (7 * row + 5 * n) % 200 for n in range(5 + row)], 1) for row in range(4)]
 
-OWN = """
-from accum_bench.calibration.specimens import accumulates_in_bf16
-from accum_bench.calibration.loops import accumulate, right_weight
-
-def tilted(by):
-    def strategy(model, pieces, objective):
-        weight = right_weight(model, pieces, objective)
-        accumulate(model, pieces, objective, lambda p: weight * (1 + by * (p is pieces[0])))
-    return strategy
-"""
-
 
 def tilted(by):
     def strategy(model, pieces, objective):
@@ -49,6 +40,12 @@ def tilted(by):
     return strategy
 
 
+def rounds_badly(model, pieces, objective):
+    loops.times(
+        1.001 if next(model.parameters()).dtype == torch.float32 else 1, model, pieces, objective
+    )
+
+
 @pytest.mark.parametrize(("by", "verdict"), (VERDICTS | TOO_SMALL_FOR_FP32).items())
 def test_check(by, verdict):
     assert checked(tilted(by)).verdict == verdict
@@ -56,14 +53,25 @@ def test_check(by, verdict):
 
 def test_run(tmp_path, suite):
     due = VERDICTS | TOO_SMALL_FOR_FP32
-    names = [f"by_{number}" for number in range(len(due))]
-    lines = [f"{name} = tilted({by})" for name, by in zip(names, due, strict=True)]
-    (tmp_path / "own.py").write_text("\n".join([OWN, *lines]))
-    options = " ".join(f"--strategy own.py:{name}" for name in [*names, "accumulates_in_bf16"])
+    lines = [f"by_{number} = tilted({by})" for number, by in enumerate(due)]
+    imports = [
+        "import torch",
+        "from accum_bench.calibration import loops",
+        "from accum_bench.calibration.specimens import accumulates_in_bf16",
+    ]
+    sources = map(inspect.getsource, (tilted, rounds_badly))
+    (tmp_path / "own.py").write_text("\n".join([*imports, *sources, *lines]))
+    rounded = [specimens.accumulates_in_bf16, rounds_badly]
+    names = [*(line.split()[0] for line in lines), *(each.__name__ for each in rounded)]
+    options = " ".join(f"--strategy own.py:{name}" for name in names)
     done = accum_bench(tmp_path, f"run tiny.toml --out out --ranks 1 --device cpu {options}")
     assert done.returncode == 3, done.stderr
-    verdicts = list(pd.read_csv(tmp_path / "out/summary.csv").verdict)
-    assert verdicts == [*due.values(), checked(specimens.accumulates_in_bf16).verdict]
+    assert list(pd.read_csv(tmp_path / "out/summary.csv").verdict) == [
+        *due.values(),
+        "fail",
+        "fail",
+    ]
+    assert [checked(each).cause for each in rounded] == ["precision_loss"] * 2
 
 
 @pytest.mark.parametrize(("by", "verdict"), VERDICTS.items())

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from accum_bench.worker.widening import widening
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +12,7 @@ from accum_bench.worker.placing import placed
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import fused, grad_cached, naive, split, token_normalized
 from accum_impls.batches import take_rows
+from accum_impls.verify.float64 import widened
 from tests.support.judging import error_of
 from tests.support.objectives import streamed
 
@@ -31,7 +31,7 @@ def error(name, strategy, rows, cut, device="cpu"):
     torch.manual_seed(0)
     model = task.model(SHAPE).to(device)
     batch = placed(task.collate(rows, SHAPE), torch.device(device), "fp64")
-    with widening():
+    with widened():
         return error_of(
             lambda model: strategy(model, cut(batch), task.objective), model, batch, task.reference
         )

@@ -14,12 +14,12 @@ from accum_bench.calibration import loops, specimens
 from accum_bench.calibration.catalogue import FAULTY
 from accum_bench.living_ranks import SET_UP_S, LivingRanks
 from accum_bench.verifying import prepare, run_on_ranks
-from accum_impls import causal_lm, fused, split, token_normalized
+from accum_impls import Objective, causal_lm, fused, split, token_normalized
 from accum_impls.verify.generated.drawing import Scope
 from accum_impls.verify.generated.running import shard
 from accum_impls.verify.generated.telling import telling_cases
 from accum_impls.verify.generated.toy import ToyLM, make_batch
-from tests.support.classifier import checked, classifier, examples
+from tests.support.classifier import checked, classifier, count_rows, examples, summed_loss
 from tests.support.toy import RAGGED
 
 ON_RANKS = [each for each in FAULTY if each.ranks == 2]
@@ -149,3 +149,29 @@ def test_fsdp2_with_autocast_around_the_window_is_exact(two_ranks, device, strat
 def test_a_plain_loop_loses_gradients_there_and_is_told_why(two_ranks, device):
     verdict = two_ranks.run(on_rank_sharded, device, loops.divides_at_the_end, False)[0]
     assert (verdict.cause, "cache_enabled=False" in verdict.fix) == ("gradients_lost", True)
+
+
+def on_rank_with_equal_counts(strategy):
+    return checked(strategy, rows=3, wrap=DistributedDataParallel)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "cause"),
+    [(token_normalized, None), (specimens.counts_its_own_rank, "per_rank_denominator")],
+)
+def test_equal_counts_do_not_hide_a_denominator_for_each_rank(two_ranks, strategy, cause):
+    verdict = two_ranks.run(on_rank_with_equal_counts, strategy)[0]
+    assert (verdict.verdict, verdict.cause) == ("fail" if cause else "pass", cause)
+
+
+def on_rank_with_a_temperature():
+    temperature = nn.Parameter(torch.tensor(1.5))
+    objective = Objective(lambda m, b: summed_loss(m, b) / temperature, count_rows)
+    return checked(
+        partial(loops.times, 1), objective=objective, rows=3, wrap=DistributedDataParallel
+    )
+
+
+def test_a_parameter_that_ddp_does_not_know_is_not_synced(two_ranks):
+    verdict = two_ranks.run(on_rank_with_a_temperature)[0]
+    assert (verdict.cause, "a part of the model" in verdict.fix) == ("not_synced", True)

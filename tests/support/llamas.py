@@ -7,13 +7,12 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from accum_bench.worker.widening import widening
 from hypothesis import strategies as st
 
 from accum_bench.worker.spreading import spread
 from accum_impls import causal_lm, fused, split_by_tokens
 from accum_impls.verify.comparison import distance
-from accum_impls.verify.float64 import float64_copy
+from accum_impls.verify.float64 import float64_copy, widened
 from accum_impls.verify.generated.toy import make_batch
 from accum_impls.verify.oracle import full_batch
 from accum_impls.verify.policy import tolerance_used
@@ -89,7 +88,7 @@ def judge_tuned(case, device, parallel="none"):
     twin = float64_copy(model)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with widening():
+        with widened():
             oracle = full_batch(twin, own_loss, "fp64").gradient
             logic = error(twin, "fp64").relative
         baseline = distance(full_batch(model, own_loss, case.precision).gradient, oracle)

@@ -25,8 +25,8 @@ _CASES = """\
 Each correct case is drawn by hypothesis, as `accum-bench verify` draws them, and given to one of
 {strategies} correct strategies. bf16 and fp16 are autocast."""
 _THROUGH_CHECK = """\
-{cases:,} of these cases went through `check`, with a KL term against a frozen copy, a head of zeros,
-a parameter outside the model or equal counts. So did the specimens that are named as "A with B"."""
+{cases:,} of these cases went through `check`, with a KL term against a frozen copy, a head of
+zeros, a parameter outside the model or equal counts. So did the specimens named "A with B"."""
 _FAULTS = """\
 Each specimen ran on single cases from the same draw, chosen by their shape so that its fault is
 present. The last column is the whole default command, which also runs the fixed cases. A fault in
