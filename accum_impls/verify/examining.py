@@ -55,7 +55,7 @@ def _examine(
             finding = diagnose(subject, seen)
         return verdict_of(finding, comparison, 10 * subject.noise)
     logic = seen[-1].observation.comparison
-    if obstacle := _obstacle_to_a_pass(subject, seen):
+    if obstacle := _obstacle_to_a_pass(subject):
         return verdict_of(obstacle, logic, 10 * subject.noise)
     layout, oracle = layouts[-1], oracles[layouts[-1]]
     if narrower:
@@ -119,7 +119,7 @@ def _without_oracle(subject: Subject, layout: Layout) -> Finding:
     )
 
 
-def _obstacle_to_a_pass(subject: Subject, seen: list[Seen]) -> Finding | None:
+def _obstacle_to_a_pass(subject: Subject) -> Finding | None:
     if subject.is_random:
         return Finding(
             "randomness",
@@ -133,13 +133,4 @@ def _obstacle_to_a_pass(subject: Subject, seen: list[Seen]) -> Finding | None:
             f"float64 a fault of less than {percent(subject.noise)} cannot be ruled out.",
             fix="For a proof, check a version of the model that runs in float64.",
         )
-    for comparison in (each.observation.comparison for each in seen):
-        if subject.judge(comparison) == "inconclusive":
-            return Finding(
-                "poor_baseline",
-                f"In float64 the gradient is off by {percent(comparison.error)}, which is less "
-                "than fp32 could show. That is a tiny fault, or a step that stays in fp32.",
-                fix="If a denominator has an epsilon, guard only a count of zero instead, as in "
-                "count.where(count > 0, 1).",
-            )
     return None

@@ -14,7 +14,7 @@ Ruling = Literal["pass", "fail", "inconclusive"]
 
 # In float64 correct code is within about 1e-15.
 EXACT_IN_FLOAT64 = 1e-10
-# fp32 could hardly show less.
+# It admits an epsilon in a denominator. fp32 could hardly show less, so no command can fail less.
 NEGLIGIBLE = 1e-6
 # A step that stays in fp32 inside a float64 model moves its gradient by less than this.
 MOST_FROM_AN_FP32_STEP = 1e-5
@@ -54,11 +54,10 @@ def judge_logic(
     `worst` is from `worst_error`. `adds_up` is False if plain PyTorch misses the oracle as well
     when it takes the rows apart.
     """
-    if error <= EXACT_IN_FLOAT64:
-        return Judgement("pass")
     negligible = EXACT_IN_FLOAT64 if is_float64_model else NEGLIGIBLE
-    is_slight = error <= negligible and worst <= negligible
-    if is_slight or (not adds_up and error <= MOST_FROM_AN_FP32_STEP):
+    if error <= EXACT_IN_FLOAT64 or (error <= negligible and worst <= negligible):
+        return Judgement("pass")
+    if not adds_up and error <= MOST_FROM_AN_FP32_STEP:
         return Judgement("inconclusive", f"off by {error:.0e} in float64: rounding or a tiny fault")
     return Judgement("fail")
 

@@ -26,7 +26,7 @@ def test_the_tolerance_rule():
     ("error", "more", "verdict"),
     [
         (1e-15, {}, "pass"),
-        (1e-7, {}, "inconclusive"),
+        (1e-7, {}, "pass"),
         (1e-7, {"worst": 2.0}, "fail"),
         (1e-7, {"is_float64_model": True}, "fail"),
         (3e-6, {}, "fail"),

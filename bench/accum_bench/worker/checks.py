@@ -77,18 +77,20 @@ def check_logic(rig: Rig, task: Task) -> list[Record]:
     if (oracle := _load_oracle(rig, task)) is None:
         return []
     widening = Widening()
-    check = _logic_of(rig, task, oracle, widening)
+    check, own = _logic_of(rig, task, oracle, widening)
     narrower = rig.gather(widening.narrower_than(rig.model.parameters()))[0]
     if narrower and _passes(check):  # a user's strategy may round more than the weights do
-        rounded = _logic_of(rig, task, oracle, Widening(narrower))
+        rounded, _ = _logic_of(rig, task, oracle, Widening(narrower))
         is_wrong = policy.judge_logic(rounded.error, rounded.worst_error).verdict == "fail"
         check = rounded if is_wrong else check
     if _passes(check):
-        rig.exact.add(task.configuration)
+        rig.exact[task.configuration] = own
     return [check]
 
 
-def _logic_of(rig: Rig, task: Task, oracle: Gradient, widening: Widening) -> LogicCheck:
+def _logic_of(
+    rig: Rig, task: Task, oracle: Gradient, widening: Widening
+) -> tuple[LogicCheck, Distance]:
     entrant = replace(rig.entrant(task), widening=widening)
     model, loaded = rig.wrapped_twin, rig.load(task)
 
@@ -96,12 +98,13 @@ def _logic_of(rig: Rig, task: Task, oracle: Gradient, widening: Widening) -> Log
         with entrant.checking("fp64"):
             entrant.accumulate(model, loaded, "fp64", scaler)
 
-    comparisons = rig.gather(compare(gradient_left_by(step, rig.twin, "fp64"), oracle))
-    return LogicCheck(
+    comparisons = rig.gather(own := compare(gradient_left_by(step, rig.twin, "fp64"), oracle))
+    check = LogicCheck(
         configuration=task.configuration,
         error=max(each.error for each in comparisons),
         worst_error=max(map(policy.worst_error, comparisons)),
     )
+    return check, own.distance
 
 
 def _passes(check: LogicCheck) -> bool:
@@ -129,14 +132,15 @@ def check_rounding(rig: Rig, task: Task) -> list[Record]:
         if rig.has_file(_baseline_path(rig, task)):
             baseline = Distance(**json.loads(_baseline_path(rig, task).read_text()))
             baseline_error = baseline.relative
-            used = max(rig.gather(policy.tolerance_used(observed, baseline, precision)))
+            known = rig.exact.get(task.configuration)
+            used = max(rig.gather(policy.tolerance_used(observed, baseline, precision, known)))
             # Mixed precision of a strategy's own has no baseline here.
             is_as_asked = UNIT_ROUNDOFF[rig.gather(coarsest(dtypes))[0]] <= UNIT_ROUNDOFF[precision]
             if used > 1 and is_as_asked and task.configuration in rig.exact:
                 del gradient
                 second = on_the_same_micro_batches(rig, task, oracle)
             if second is not None and policy.is_usable(second.relative):
-                again = policy.tolerance_used(observed, second, precision)
+                again = policy.tolerance_used(observed, second, precision, known)
                 used = min(used, max(rig.gather(again)))
     return [
         RoundingCheck(

@@ -21,6 +21,7 @@ from accum_bench.worker.stored_work import StoredWork
 from accum_bench.worker.text_work import TextWork
 from accum_bench.worker.work import Work
 from accum_bench.workloads.recipe import TextRecipe
+from accum_impls.verify.comparison import Distance
 from accum_impls.verify.float64 import float64_copy
 from accum_impls.verify.precision import Precision
 
@@ -30,7 +31,8 @@ Value = TypeVar("Value")
 class Rig:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.device = job, device
-        self.exact: set[int] = set()  # the configurations whose logic has passed in this launch
+        # The configurations whose logic has passed in this launch, and their error in float64.
+        self.exact: dict[int, Distance] = {}
         self.scalers: dict[int, GradScaler] = {}
 
     def set_up(self) -> list[Record]:
