@@ -17,6 +17,7 @@ from .graph import Node
 from .reductions import (
     Term,
     depends_on_the_batch,
+    inner_factors,
     is_of_a_selection,
     item_weights,
     stacks_scalars,
@@ -57,6 +58,7 @@ class Reading:
     counts: list[float] = field(default_factory=list)
     classes: int = 0
     weight: float = 0.0
+    mask_scale: float = 1.0  # the one number in a mask that holds only it and zeros
 
 
 def label_reduction(result: Tensor, kind: str, items: Tensor, source: str) -> None:
@@ -107,14 +109,18 @@ def read(terms: list[Term]) -> list[Reading]:
         others = [each.node for each in terms if each is not term]
         is_penalty = bool(others) and not depends_on_the_batch(term.node, others)
         reading = Reading(term.kind, list(term.constants), is_penalty)
+        inner = 1.0
         if (label := term.node.metadata.get(_LABEL)) is not None:
             reading.kind, reading.source = label.kind, label.source
             reading.shape = list(label.shape)
             reading.value, reading.divisor = float(label.value), float(label.divisor)
-            masked = _counts(term, math.prod(label.shape)) if label.kind in ("sum", "mean") else ()
-            reading.counts = [*masked, *map(float, label.counts)]
-            reading.classes = label.classes
-        _await_weight(term.node, reading)
+            reading.counts, reading.classes = [*map(float, label.counts)], label.classes
+            if label.kind in ("sum", "mean"):
+                reading.counts[:0] = _counts(term, math.prod(label.shape))
+                numbers, reading.mask_scale = _scales(term)
+                reading.constants += numbers
+                reading.value /= (inner := math.prod(numbers))
+        _await_weight(term.node, reading, inner)
         readings.append(reading)
     return readings
 
@@ -123,13 +129,24 @@ def _attach(label: _Label, node: Node) -> None:
     node.metadata[_LABEL] = label
 
 
-def _await_weight(node: Node, reading: Reading) -> None:
+def _await_weight(node: Node, reading: Reading, inner: float) -> None:
     def arrive(gradients: tuple[Tensor | None, ...]) -> None:
         handle.remove()
         scalars = [each for each in gradients if each is not None and each.numel() == 1]
-        reading.weight = float(scalars[0]) if scalars else 0.0
+        reading.weight = inner * float(scalars[0]) if scalars else 0.0
 
     handle = node.register_prehook(arrive)
+
+
+def _scales(term: Term) -> tuple[list[float], float]:
+    """The numbers that were applied before the reduction, and a mask's scale."""
+    numbers, mask_scale = [], 1.0
+    for each in inner_factors(term):
+        if not each.dim():
+            numbers.append(float(each))
+        elif each.numel() <= _LARGEST_MASK and len(values := each[each != 0].unique()) == 1:
+            mask_scale *= float(values)
+    return [each for each in numbers if each and math.isfinite(each)], mask_scale
 
 
 def _targets(arguments: Mapping[str, Any]) -> Tensor:

@@ -15,6 +15,7 @@ _UNCHANGED = (
 # These hand each of their inputs on, under the same number.
 _WRAPPERS = ("_DDPSink", "BackwardHookFunction", "RegisterPreBackwardFunction")
 _PRODUCTS = ("Mm", "Addmm", "Bmm", "Mv", "Convolution", "Linear")
+_LINEAR = ("Div", "Index", "MaskedFill", "Mean", "Mul", "Neg", "Slice", "Sum", "Where")
 _SELECTIONS = ("Index", "IndexSelect", "MaskedSelect")
 
 
@@ -95,6 +96,22 @@ def item_weights(term: Term) -> Iterator[Tensor]:
         if weights is not None and weights.ndim:
             yield weights.expand(node._input_metadata[0].shape)
         node = next((each for each in inputs if each is not None), None)
+
+
+def inner_factors(term: Term) -> Iterator[Tensor]:
+    """The constants that all of a sum's items are proportional to, as n in (items / n).sum()."""
+    node = term.node.next_functions[0][0]
+    while node is not None and kind_of(node) in (*_UNCHANGED, *_LINEAR):
+        inputs = [following for following, _ in node.next_functions]
+        if sum(each is not None for each in inputs) != 1:
+            return
+        if kind_of(node) == "Mul":
+            yield torch.as_tensor(node._saved_other if inputs[0] else node._saved_self)
+        elif kind_of(node) == "Div":
+            if inputs[0] is None:
+                return
+            yield 1 / torch.as_tensor(node._saved_other).double()
+        node = inputs[0] or inputs[1]
 
 
 def summed_weights(term: Term) -> Iterator[float]:

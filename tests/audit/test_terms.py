@@ -20,6 +20,8 @@ def test_right_terms_pass_and_the_weights_behind_a_layer_of_zeros_are_checked(au
     [
         ("", "whole_drift", "not_divided", "drift"),  # too small for the gradient to show
         ("", "own_boxes", "mean_of_means", "fit"),
+        ("own_shares", "", "mean_of_means", "policy"),
+        ("", "guards_each_count", "miscounted_denominator", "fit"),
         ("", "whole_decay", "not_divided", "decay"),
         ("", "cools_inside", "moving_state", "spread"),
         ("spread", "", "batch_coupled", "spread"),

@@ -31,3 +31,11 @@ def test_a_step_that_follows_the_split_fails(audit, words, fault, cause, named):
     verdict = audit("updates", words, fault=fault).verdict
     assert (verdict.verdict, verdict.cause) == ("fail", cause)
     assert named in verdict.explanation
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("", "stale_gradients"), ("clears_each_time", "gradients_lost")]
+)
+def test_a_generators_loss_has_to_be_kept_from_the_critic(audit, fault, cause):
+    verdict = audit("adversaries", fault=fault).verdict
+    assert (verdict.cause, "requires_grad" in verdict.fix) == (cause, True)

@@ -78,7 +78,7 @@ def _miscount(history: History, everything: list[History]) -> Finding | None:
         return None
     if all(is_counted(series.filled[0], series) for _, series in history):
         return None
-    values = [_denominator(series) for _, series in history]
+    values = [denominator_of(series) for _, series in history]
     suspects = [_suspects(*each) for each in history]
     named = [
         name
@@ -86,7 +86,7 @@ def _miscount(history: History, everything: list[History]) -> Finding | None:
         if all(is_near(d, each.get(name, 0)) for d, each in zip(values, suspects, strict=True))
     ]
     shown = next((each for _, each in history if not is_counted(each.filled[0], each)))
-    count, value = shown.counts[0], _denominator(shown)
+    count, value = shown.counts[0], denominator_of(shown)
     is_a_coefficient = is_whole(max(value / count, count / value))
     if not ((named and not is_a_coefficient) or _follows_other_data(history, everything)):
         return None
@@ -97,7 +97,7 @@ def _miscount(history: History, everything: list[History]) -> Finding | None:
     return Finding("miscounted_denominator", text, fix=None if shown.term.classes else _FIX)
 
 
-def _denominator(series: Series) -> float:
+def denominator_of(series: Series) -> float:
     """The nearest to its count of those that it is divided by, since the rest is a coefficient."""
     part, count = series.filled[0], series.counts[0]
     whole = [each for each in (*_divisors(part), 1 / abs(part.got)) if is_whole(each)]
@@ -106,7 +106,7 @@ def _denominator(series: Series) -> float:
 
 def _follows_other_data(history: History, everything: list[History]) -> bool:
     """A constant may be meant, and so may a coefficient that follows a schedule."""
-    values = [_denominator(series) for _, series in history]
+    values = [denominator_of(series) for _, series in history]
     counts = [series.counts[0] for _, series in history]
     is_a_count = all(
         is_whole(value) and 1 / _FARTHEST_COUNT < value / count < _FARTHEST_COUNT

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from accum_bench.audit.pairs import Pair
-from accum_bench.audit.terms import Series, is_near, series_of
+from accum_bench.audit.terms import Part, Series, is_near, series_of
 
 _VALUES_AGREE = 1e-4
 
@@ -45,7 +45,7 @@ def matches_of(pair: Pair) -> list[Match]:
     matches = [
         Match(*each, len(reference) == 1) for each in both if each[0].parts and each[1].parts
     ]
-    return [_as_means_of_rows(each) or each for each in matches]
+    return [_as_means_of_rows(each) or _without_mask_scales(each) or each for each in matches]
 
 
 def _as_means_of_rows(match: Match) -> Match | None:
@@ -62,6 +62,23 @@ def _as_means_of_rows(match: Match) -> Match | None:
         for series in (match.reference, match.accumulated)
     )
     other = replace(match, reference=reference, accumulated=accumulated)
+    return other if other.is_additive else None
+
+
+def _without_mask_scales(match: Match) -> Match | None:
+    """For a division inside the weights, as in (items * (mask / mask.sum())).sum()."""
+    if match.is_penalty or match.is_additive or match.accumulated.total is None:
+        return None
+
+    def unscaled(part: Part) -> Part:
+        scale, term = part.term.mask_scale, part.term
+        term = replace(term, constants=[*term.constants, scale])
+        counts = [1 / scale, part.counts[-1], *part.counts]  # the last is its items that are not 0
+        total = (part.total or 0) / scale
+        return replace(part, term=term, total=total, counts=counts, got=part.got * scale)
+
+    theirs, ours = (Series([*map(unscaled, e.parts)]) for e in (match.reference, match.accumulated))
+    other = Match(theirs, ours, match.is_alone)
     return other if other.is_additive else None
 
 

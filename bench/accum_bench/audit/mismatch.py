@@ -15,10 +15,11 @@ from accum_bench.audit.naming import name_weights
 from accum_bench.audit.pairs import TOLERANCE, Pair
 from accum_bench.audit.records import Step, whole
 from accum_impls.verify.diagnosis.evidence import multiple
-from accum_impls.verify.faults import Finding
+from accum_impls.verify.faults import FIXES, Finding
 
 NO_WEIGHTING = "No weighting of the micro-batches gives the reference's gradient"
 _BATCH_NORM = "BatchNorm normalises each micro-batch with its own statistics."
+_KEEP_IT_OUT = "Turn requires_grad off for these weights while the other loss runs."
 # What a fit may leave over where the fingerprints vouch for the samples: ReLUs on their kinks.
 _LOOSEST_FIT = 0.01
 
@@ -33,8 +34,13 @@ def explain(
     if finding := updates.made_up_by_the_rate(pair):
         return finding
     by_terms = pair.same_samples and term_weights.wrong_weights(pair, is_right_on_one_rank)
-    by_fit = None if by_terms else _by_weights(pair, marks, is_right_on_one_rank)
-    if finding := by_terms or by_fit:
+    by_rows = bool(pair.same_samples) and not _is_unsure_of_draws(pair, marks)
+    # A loose fit would take a coefficient that drifts inside the loss for a weighting.
+    if not by_terms and by_rows and moving_state.changes_later_rows(pair):
+        return moving_state.in_the_gradient(pair, following) or moving_state.unnamed(pair)
+    if finding := by_terms or _by_weights(pair, marks, is_right_on_one_rank):
+        if finding.cause == "gradients_lost" and pair.accumulated.first.cleared:
+            finding = replace(finding, fix=f"{FIXES[finding.cause]} {_KEEP_IT_OUT}")
         also = f" Also, {_BATCH_NORM}" if "saw-batch_norm" in marks else ""
         return _clipped_early(pair) or replace(finding, explanation=finding.explanation + also)
     if pair.same_samples and "saw-batch_norm" in marks:
@@ -43,10 +49,11 @@ def explain(
             _BATCH_NORM,
             fix="Use GroupNorm or LayerNorm, or put the BatchNorm layers in eval mode.",
         )
-    if pair.reference.rows == pair.accumulated.rows and "saw-batch_norm" not in marks:
-        by_rows = bool(pair.same_samples) and not _is_unsure_of_draws(pair, marks)
-        if finding := moving_state.in_the_gradient(pair, following, trusts_rows=by_rows):
-            return finding
+    is_comparable = pair.reference.rows == pair.accumulated.rows and "saw-batch_norm" not in marks
+    if is_comparable and (finding := moving_state.in_the_gradient(pair, following)):
+        return finding
+    if by_rows and moving_state.changes_later_rows(pair, evenly=True):
+        return moving_state.unnamed(pair)
     if not pair.same_samples:
         return different_samples(pair)
     if _is_unsure_of_draws(pair, marks):
@@ -61,14 +68,14 @@ def explain(
 
 def left_by_another_loss(pair: Pair) -> Finding | None:
     foreign = {each.sources for each in pair.reference.first.cleared}
-    left = [each for each in pair.accumulated.first.passes[1:] if each.sources in foreign]
+    left = [each for each in pair.accumulated.first.surviving if each.sources in foreign]
     if not left or not left[0].terms:
         return None
     return Finding(
         "stale_gradients",
         f"The loss at {os.path.basename(left[0].sources[0])} also reaches these weights. "
         "The reference clears that gradient, and in a window it stays.",
-        fix="Turn requires_grad off for these weights while that loss runs forward and backward.",
+        fix=_KEEP_IT_OUT,
     )
 
 

@@ -1,6 +1,5 @@
 """State that moves with each micro-batch: an EMA, a teacher, a running centre, the weights."""
 
-import math
 from typing import Any
 
 import torch
@@ -22,25 +21,30 @@ def in_what_is_kept(pair: Pair) -> Finding | None:
     return _finding(kept) if kept else None
 
 
-def in_the_gradient(pair: Pair, following: Pair | None, *, trusts_rows: bool) -> Finding | None:
+def in_the_gradient(pair: Pair, following: Pair | None) -> Finding | None:
     """For a gradient that differs although no weight does."""
     if following and following.accumulated.first.states and following.reference.first.states:
         moved = _apart(following, "weights", "buffer", "tensor")
     else:
         moved = _differences(pair, 1, "weights", "buffer")
-    at_start = pair.model.first.states[0]["entries"] if pair.model.first.states else {}
     # What the loop's own variables hold of the last micro-batch was not there before the first.
-    if paths := [path for path, kind in moved.items() if kind != "tensor" or path in at_start]:
-        return _finding(paths)
-    if not (trusts_rows and _differs_after_the_first_micro_batch(pair)):
-        return None
+    paths = [path for path, kind in moved.items() if kind != "tensor" or path in _initial(pair)]
+    return _finding(paths) if paths else None
+
+
+def unnamed(pair: Pair) -> Finding:
+    """A number cannot be told from one that is only logged."""
     text = (
         "The first micro-batch gets the reference's gradient and the later ones do not, so "
         "something that the loss reads moves with each micro-batch."
     )
-    if numbers := [path for path in _differences(pair, 1, "number") if path in at_start]:
+    if numbers := [path for path in _differences(pair, 1, "number") if path in _initial(pair)]:
         text += f" It may be {_listed(numbers, 'or')}."
     return Finding("moving_state", text)
+
+
+def _initial(pair: Pair) -> dict[str, Any]:
+    return pair.model.first.states[0]["entries"] if pair.model.first.states else {}
 
 
 def in_the_weights(pair: Pair) -> Finding | None:
@@ -111,15 +115,23 @@ def _by_path(state: dict[str, Any]) -> dict[str, Any]:
     return {path: (*entry, state["samples"][row]) for row, (path, entry) in entries}
 
 
-def _differs_after_the_first_micro_batch(pair: Pair) -> bool:
-    """Rows that interact differ from the first micro-batch on."""
+def changes_later_rows(pair: Pair, *, evenly: bool = False) -> bool:
+    """Rows that interact differ from the first micro-batch on. A weight changes rows evenly."""
     theirs, ours = map(_row_gradients, pair.steps)
-    first = len(ours[0]) if ours else 0
-    due, got = ([norm for rows in each for norm in rows] for each in (theirs, ours))
-    if len(pair.accumulated.shares) > 1 or not 0 < first < len(got) == len(due):
+    calls = max(len(theirs) // pair.reference.split.accum_steps, 1)  # for each micro-batch
+    due, got = ([norm for rows in each[::calls] for norm in rows] for each in (theirs, ours))
+    size = len(ours[0]) if ours else 0
+    if len(pair.accumulated.shares) > 1 or not 0 < size < len(got) == len(due):
         return False
-    agree = [math.isclose(a, b, rel_tol=_SAME_ROW) for a, b in zip(due, got, strict=True)]
-    return any(due[:first]) and all(agree[:first]) and not any(agree[first : 2 * first])
+    first, later = (
+        [b / a for a, b in zip(due[rows], got[rows], strict=True) if a]
+        for rows in (slice(size), slice(size, 2 * size))
+    )
+    if not (first and later) or any(abs(each - 1) > _SAME_ROW for each in first):
+        return False
+    if all(abs(each - 1) <= _SAME_ROW for each in later):
+        return False
+    return evenly or max(later) - min(later) > _SAME_ROW
 
 
 def _row_gradients(step: Step) -> list[list[float]]:

@@ -70,6 +70,12 @@ class Share:
     rate_factor: float = 1  # that was moved from SGD's rate into the gradient
 
     @property
+    def surviving(self) -> list[Pass]:
+        """The passes since the gradient was last cleared."""
+        starts = (i for i, each in enumerate(self.passes) if not each.found_a_gradient)
+        return self.passes[max(starts, default=0) :]
+
+    @property
     def real_number(self) -> int:
         return self.number + self.skipped_steps
 
@@ -204,16 +210,23 @@ def _share(record: dict[str, Any]) -> Share:
         Pass(**each | {"terms": [Term(**term) for term in each["terms"]]})
         for each in record["passes"]
     ]
-    # A generator's loss reaches the discriminator too, which is cleared before its own.
-    start = max((i for i, each in enumerate(passes) if not each.found_a_gradient), default=0)
-    own = {each.sources for each in passes[start:]}
-    if any(each.sources in own for each in passes[:start]):
-        start = 0
-    return replace(Share(**record), passes=passes[start:], cleared=passes[:start])
+    return replace(Share(**record), passes=passes)
+
+
+def _without_other_losses(share: Share) -> Share:
+    """A generator's loss reaches the discriminator too, which is cleared before its own."""
+    own = {each.sources for each in share.surviving}
+    return replace(
+        share,
+        passes=[each for each in share.passes if each.sources in own],
+        cleared=[each for each in share.passes if each.sources not in own],
+    )
 
 
 def read_run(finished: Finished) -> Run:
     shares = [_share(torch.load(path, weights_only=True)) for path in finished.records.glob("*.pt")]
+    if any(each.optimizer for each in shares):
+        shares = list(map(_without_other_losses, shares))
     firsts = {(each.optimizer, each.rank): each for each in shares if each.number == 1}
     found: dict[tuple[int, int], list[Share]] = {}
     for share in shares:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from accum_bench.audit.denominators import is_counted, is_whole
+from accum_bench.audit.denominators import denominator_of, is_counted, is_whole
 from accum_bench.audit.matches import Match, matches_of, titles_of
 from accum_bench.audit.naming import name_weights
 from accum_bench.audit.pairs import Pair
@@ -81,7 +81,8 @@ def _named(match: Match, pair: Pair, is_right_on_one_rank: Callable[[], bool]) -
         findings.append(name_weights(pieces, pair.steps, _WEIGHTS_AGREE, is_right_on_one_rank))
     named = [each for each in findings if each and each.cause != "unexplained"]
     if named:
-        return _on_the_reference(match, min(named, key=lambda each: each.cause in _VAGUE))
+        best = min(named, key=lambda each: each.cause in _VAGUE)
+        return _on_the_reference(match, _miscounted(match, best) or best)
     return _without_a_formula(match, due, index) if any(findings) else None
 
 
@@ -98,6 +99,18 @@ def _candidate_counts(match: Match, indices: list[int]) -> Iterator[Sequence[flo
                     counts = [1 / part.term.constants[place + offset] for part in parts]
                     if is_near(sum(counts), 1 / constant) and constant < 1:
                         yield counts
+
+
+def _miscounted(match: Match, finding: Finding) -> Finding | None:
+    """One factor on all items is no constant if it comes from a whole number near their count."""
+    ours, part = match.accumulated, match.accumulated.filled[0]
+    if finding.cause != "wrong_scale" or not ours.even_weight or is_counted(part, ours):
+        return None
+    count, value = ours.counts[0], denominator_of(ours)
+    if not is_whole(value) or is_whole(max(value / count, count / value)):
+        return None
+    text = f"The sum over {count:.6g} items is divided by {value:.6g}."
+    return Finding("miscounted_denominator", text, finding.weights, fix=f"{OWN_COUNT}.")
 
 
 def _on_the_reference(match: Match, finding: Finding) -> Finding:

@@ -35,11 +35,14 @@ for window in torch.arange(ROWS).split(MICRO_BATCH * K):
     answers, boxes = is_answer[window].sum(), has_box[window].sum()
     if "counts_the_prompt" in WORDS:
         answers = is_real[window].sum()
+    boxes = boxes + (K - 1 if "guards_each_count" in WORDS else 0)
     for rows in window.split(MICRO_BATCH):
         x, mask = inputs[rows], is_answer[rows]
         logits, box = model(x)
         chosen = logits.log_softmax(-1).gather(-1, labels[rows, :, None])[..., 0]
         policy = -(chosen * mask * rewards[rows]).sum() / answers
+        if "own_shares" in WORDS:
+            policy = -(chosen * rewards[rows] * (mask / mask.sum()) / K).sum()
         drift = (logits - anchor(x)[0]).square().mean()
         fit = F.smooth_l1_loss(box[has_box[rows]], x[has_box[rows]][:, :4], reduction="sum")
         fit = fit / (has_box[rows].sum() * K if "own_boxes" in WORDS else boxes)
