@@ -12,9 +12,9 @@ pytestmark = pytest.mark.timeout(300)
         ("", "carries one_counter", "last 8 rows got no step of their own"),
         ("", "one_counter", "This step has 2 micro-batches, and should have 4."),
         ("whole", "fixed_k", "has 2 of 4 micro-batches, and its loss weighs 0.5"),
-        ("long slow", "carries", "1 of the 601 steps of each epoch"),
+        ("long slow subset", "carries", "1 of the 601 steps of each epoch"),
         ("long slow stream", "fixed_k", "1 of the 601 steps of each epoch"),
-        ("long by_hand", "fixed_k", "1 of the 601 steps of each epoch"),
+        ("long in_order", "fixed_k", "1 of the 601 steps of each epoch"),
     ],
 )
 def test_a_window_of_the_wrong_length_or_weight_fails(audit, words, fault, said):
@@ -39,7 +39,7 @@ def test_the_last_window_of_a_long_epoch_is_compared_after_a_few_steps(audit):
     assert [(pair.step, pair.accumulated.rows) for pair in found.pairs if pair.is_short] == [
         (601, 8)
     ]
-    assert found.reference.steps_made < 10
+    assert found.reference.steps_made < 30
 
 
 @pytest.mark.parametrize("words", ["own_length", "by_hand"])

@@ -117,6 +117,8 @@ def _when_all_agree(walk: Traversal) -> Verdict:
     if finding := _lacks_steps(reference, accumulated, walk.first_steps):
         return verdict_of(finding)
     notes = [*walk.end_notes(), *denominators.constant_denominators(pairs), *rates.remarks(pairs)]
+    if "crashed" in reference.marks and "left_the_loop" not in reference.marks:
+        notes.append(f"The reference crashed after step {reference.steps_made}.")
     if not walk.parting and accumulated.steps_made < reference.steps_made:
         notes.append(
             "The accumulated run ended sooner. If the script counts its length in micro-batches, "

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from accum_bench.audit.attempts import Attempt
 from accum_bench.audit.concluding import Conclusion, passed
-from accum_bench.audit.running import CrashError
+from accum_bench.audit.running import ScriptError
 from accum_impls.verify.faults import Finding
 from accum_impls.verify.verdict import verdict_of
 
@@ -18,7 +18,10 @@ def with_last_window(
     """`first` has passed. A pass stays one only if the epoch's short window passes too."""
     batch, epoch = attempt.runner.request.batch, first.reference.epoch
     has_ended = "left_the_loop" in first.reference.marks  # so training never gets there
-    if first.has_last_window or has_ended or not epoch.has_a_remainder(batch):
+    has_a_remainder = epoch.has_a_remainder(batch) or (
+        not epoch.rows and first.accumulated.epoch.has_a_remainder(batch)
+    )
+    if first.has_last_window or has_ended or not has_a_remainder:
         return first
     why = "It is too far to run to, and only a DataLoader's epoch can be shortened."
     if "crashed" in first.marks:
@@ -26,8 +29,8 @@ def with_last_window(
     elif epoch.loader and first.accumulated.epoch.loader:
         try:
             shortened = conclude(_shortened(first, attempt))
-        except CrashError:
-            why = "The script does not run with a shortened epoch."
+        except ScriptError as error:
+            why = f"The script does not get through a shortened epoch. {error}"
         else:
             if _can_be_trusted(shortened):
                 return _joined(first, shortened)
@@ -50,7 +53,7 @@ def with_last_window(
 
 def _shortened(first: Conclusion, attempt: Attempt) -> Attempt:
     batch, epoch = attempt.runner.request.batch, first.reference.epoch
-    windows = (epoch.rows // batch if epoch.rows else epoch.steps(batch) - 1) - _KEPT_WINDOWS
+    windows = epoch.steps(batch) - 1 - _KEPT_WINDOWS
     attempt.runner.say(f"To get to the epoch's last window, both runs skip {windows:,} steps.")
     by_run = {
         run.split.title: {

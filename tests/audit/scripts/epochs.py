@@ -19,8 +19,12 @@ class Stream(IterableDataset):
 
 
 def batches():
-    if "by_hand" in WORDS:
-        return ((inputs[rows], labels[rows]) for rows in torch.randperm(ROWS).split(MICRO_BATCH))
+    if WORDS & {"by_hand", "in_order"}:
+        order = torch.arange(ROWS) if "in_order" in WORDS else torch.randperm(ROWS)
+        return ((inputs[rows], labels[rows]) for rows in order.split(MICRO_BATCH))
+    if "subset" in WORDS:
+        everything = TensorDataset(inputs.repeat(2, 1), labels.repeat(2))
+        return DataLoader(everything, MICRO_BATCH, sampler=range(ROWS))
     if "stream" in WORDS:
         return DataLoader(Stream(), MICRO_BATCH)
     return DataLoader(TensorDataset(inputs, labels), MICRO_BATCH, True, drop_last="whole" in WORDS)
@@ -33,7 +37,7 @@ def step():
     optimizer.step()
     optimizer.zero_grad()
     seen = 0
-    time.sleep(0.7 if "slow" in WORDS else 0)
+    time.sleep(0.1 if "slow" in WORDS else 0)
 
 
 model = nn.Linear(8, 5)

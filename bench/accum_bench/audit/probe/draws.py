@@ -55,6 +55,7 @@ def _by_rows(kind: str, plan: Callable[..., _Plan | None]) -> Function:
     def draw(original: Function, *args: Any, **kwargs: Any) -> Tensor:
         if not _is_for_a_batch():
             return original(*args, **kwargs)
+        position.draws_indices |= kind in ("randint", "multinomial") and not position.in_forward
         options = {name: value for name, value in kwargs.items() if name != "generator"}
         try:
             planned = plan(*args, **options)
@@ -133,6 +134,7 @@ def _permutation(original: Function, *args: Any, **kwargs: Any) -> Tensor:
     if size in settings().row_counts:
         mark("saw-late_draws")  # mixup: the fingerprint does not show which rows are paired
         return original(*args, **kwargs)
+    position.draws_indices |= position.steps == 1
     key = (place_of_call(), position.steps, torch.is_grad_enabled())
     order = original(size, generator=torch.Generator().manual_seed(key_of(key)), device="cpu")
     order = order.roll(-_permutations[key] * settings().micro_batch)

@@ -34,16 +34,14 @@ def note_step() -> None:
     if position.steps == 2 and _fetches:
         iterator, pace = _fetches.most_common(1)[0]
         loader, _training[:] = iterator.audited_loader, [iterator]
-        _epoch.update(loader=_identity(loader), pace=pace, rows=length_of(loader.dataset))
+        _epoch.update(loader=_identity(loader), pace=pace, rows=_rows_of(loader))
         _epoch["batches"] = length_of(loader)
     _fetches.clear()
 
 
 def epoch() -> dict[str, Any]:
     """Its `rows`, and for a DataLoader its `batches` and their `pace` in a step, where known."""
-    if _epoch or len(sizes := position.data_sizes) != 1:
-        return _epoch
-    return {"rows": next(iter(sizes))}
+    return _epoch if _epoch or not position.data_sizes else {"rows": max(position.data_sizes)}
 
 
 def measure_stream() -> None:
@@ -74,6 +72,13 @@ def length_of(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
+
+
+def _rows_of(loader: Any) -> int | None:
+    """A sampler may take only a part of the data set, and a data set may hold whole batches."""
+    if loader.batch_sampler is None:
+        return None
+    return length_of(getattr(loader.batch_sampler, "sampler", None)) or length_of(loader.dataset)
 
 
 def _identity(loader: Any) -> str:

@@ -14,6 +14,7 @@ from .patching import Function, around, on_import
 from .position import key_of, place_of_call, position
 
 _NOT_DRAWS = {"seed", "getstate", "setstate", "get_state", "set_state"}
+_OF_INDICES = {"randint", "randrange", "choice", "choices", "sample", "integers"}
 
 
 def install() -> None:
@@ -28,6 +29,7 @@ def _enter_numpy(module: Any) -> None:
     class Watched(module.Generator):
         def __getattribute__(self, name: str) -> Any:
             position.note_draw()
+            position.draws_indices |= name in _OF_INDICES
             return super().__getattribute__(name)
 
     @around(module, "default_rng")
@@ -53,6 +55,7 @@ def _split_streams(module: Any, new_stream: type) -> None:
         if not (position.has_optimizer or position.in_loader):
             return original(*args, **kwargs)
         position.note_draw()
+        position.draws_indices |= original.__name__ in _OF_INDICES
         if original.__name__ in ("shuffle", "permutation") and args:
             position.note_shuffle(len(args[0]) if hasattr(args[0], "__len__") else int(args[0]))
         # Evaluation takes other numbers of rows in the two runs.

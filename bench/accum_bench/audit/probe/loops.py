@@ -6,7 +6,7 @@ import ast
 import linecache
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from torch.utils import data
@@ -77,6 +77,24 @@ def reads_the_length(rows: int, numbers: set[int]) -> bool:
             if not isinstance(value, data.DataLoader) and length_of(value) in (rows, *numbers):
                 return True
     return False
+
+
+def sizes_of_data() -> Iterator[int]:
+    """The lengths of the lists and tables that the loop names, itself or in a function it calls."""
+    for frame, around in _loops():
+        if "-packages" in frame.f_code.co_filename:
+            continue
+        scope = {**frame.f_globals, **frame.f_locals}
+        values = [_value_of(node, scope) for node in ast.walk(around[0])]
+        for function in [each for each in values if type(each) is FunctionType]:
+            values += map(function.__globals__.get, function.__code__.co_names)
+        for value in values:
+            is_a_table = type(value).__name__ in ("Tensor", "ndarray") and value.ndim > 1
+            is_of_rows = (
+                type(value) is list and value and not isinstance(value[0], (int, float, str))
+            )
+            if is_a_table or is_of_rows:
+                yield len(value)
 
 
 def _outside_messages(node: ast.AST) -> Iterator[ast.AST]:

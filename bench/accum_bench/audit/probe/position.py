@@ -35,6 +35,7 @@ class Position:
     late_noise: int = 0
     is_watched: bool = True  # whether this step may get a record
     unused_rows: int = 0  # of this step's forward passes that no gradient has come back to
+    draws_indices: bool = False  # so that its data may have no epochs
     data_sizes: set[int] = field(default_factory=set)  # of what is shuffled or sliced by hand
 
     @property

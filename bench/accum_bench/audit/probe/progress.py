@@ -55,6 +55,8 @@ def after_a_step(window: Window) -> None:
         if window.steps == 2 and given.goes_on:
             _can_halt[0] = loops.call_after_the_loop(_halt_unless_in_a_window)
             _note_whether_the_length_is_read()
+            if not (epochs.epoch() or position.draws_indices):
+                position.data_sizes |= {n for n in loops.sizes_of_data() if n > 3 * given.batch}
     if window.steps >= given.steps and not (window.last_step or _goes_on(window)):
         window.last_step = window.steps
     _stop_if_enough()
