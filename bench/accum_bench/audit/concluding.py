@@ -7,12 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from accum_bench.audit import (
-    denominators,
-    rates,
-    term_weights,
-    updates,
-)
+from accum_bench.audit import denominators, rates, term_weights, updates
 from accum_bench.audit.own_clipping import hidden_by_clipping
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Run, Step
@@ -48,10 +43,8 @@ def conclude(
     if verdict is None:
         pairs = walk.agreed
         verdict = _when_all_agree(walk)
-    elif walk.last_step > first_steps:
-        pairs = [pair for pair in pairs if pair.number <= walk.last_step]
     else:
-        pairs = [pair for pair in pairs if pair.number <= first_steps]
+        pairs = [pair for pair in pairs if pair.number <= max(first_steps, walk.last_step)]
     steps = reference.epoch.steps(reference.split.batch)
     is_at_the_end = 0 < steps <= walk.last_step + bool(walk.parting)
     has_last_window = is_at_the_end if steps else walk.has_seen_a_short_step
@@ -109,9 +102,9 @@ def _when_all_agree(walk: Traversal) -> Verdict:
         if finding := _unseen_in_the_gradient(own, walk.is_right_on_one_rank):
             return verdict_of(finding)
         # A shortened epoch has another schedule, and the first runs have judged the real one.
-        for check in (
-            () if "shortened" in walk.marks else (rates.wrong_schedule, updates.wrong_settings)
-        ):
+        if "shortened" in walk.marks:
+            continue
+        for check in (rates.wrong_schedule, updates.wrong_settings):
             if finding := check(reference, accumulated, own):
                 return replace(verdict_of(finding), error=error)
     if finding := _lacks_steps(reference, accumulated, walk.first_steps):
@@ -128,10 +121,7 @@ def _when_all_agree(walk: Traversal) -> Verdict:
 
 
 def passed(pairs: list[Pair], notes: tuple[str, ...]) -> Verdict:
-    error, steps = (
-        max(pair.error for pair in pairs),
-        sum(not p.reference.first.optimizer for p in pairs),
-    )
+    error, steps = max(pair.error for pair in pairs), len({pair.step for pair in pairs})
     what = "full batch's" if pairs[0].reference.split.accum_steps == 1 else "reference's"
     if factor := next((f for p in pairs if (f := p.accumulated.first.rate_factor) != 1), None):
         note = f"SGD's rate is × {factor:.4g} and the gradient × {1 / factor:.4g}, which gives the "

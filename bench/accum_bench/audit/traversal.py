@@ -4,12 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from accum_bench.audit import (
-    judging,
-    mismatch,
-    moving_state,
-    window_lengths,
-)
+from accum_bench.audit import judging, mismatch, moving_state, window_lengths
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Run, Step
 from accum_bench.audit.window_lengths import Parting

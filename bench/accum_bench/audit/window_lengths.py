@@ -27,13 +27,17 @@ def explain(
     if pair.reference.rows == step.rows and not pair.is_short:
         is_past_the_epoch = pair.number > 1 and 0 < epoch.steps(batch) <= pair.number
         return _other_rows(pair) if is_late or is_past_the_epoch else None
-    if not _has_the_asked_size(pair):
+    if not _has_the_asked_size(pair) or (pair.is_short and pair.number == 1):
         return None
     if pair.number > 1 and (_starts_with(step, pair.reference) or step.rows > full):
         if pair.is_short or epoch.has_a_remainder(batch) or not epoch.steps(batch):
             return _carried(pair)
-    elif pair.is_short and (pair.number > 1 or len(step.shares) > 1):
-        return _dropped(pair.reference.rows) if len(step.shares) == 1 else _other_rows(pair)
+    elif pair.is_short:
+        return (
+            _other_rows(pair)
+            if len(step.shares) > 1
+            else Parting(dropped_note(pair.reference.rows))
+        )
     return of_one_step(step, pair.reference, earlier, epoch, full)
 
 
@@ -93,10 +97,6 @@ def _carried(pair: Pair) -> Finding:
 def _carried_rows(rows: int) -> Finding:
     text = f"The epoch's last {rows} rows got no step of their own, and went into the next "
     return Finding("short_window", text + "epoch's first.", fix=STEP_ON_IT)
-
-
-def _dropped(rows: int) -> Parting:
-    return Parting(dropped_note(rows))
 
 
 def dropped_note(rows: int) -> str:
