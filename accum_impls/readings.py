@@ -20,6 +20,7 @@ from .reductions import (
     inner_factors,
     is_of_a_selection,
     item_weights,
+    kind_of,
     stacks_scalars,
     terms_of,
 )
@@ -27,6 +28,7 @@ from .reductions import (
 _LABEL = "accum_impls.label"
 # Larger tensors are distributions over a vocabulary, and no masks.
 _LARGEST_MASK = 2**24
+_NONLINEAR = ("Amax", "LinalgVectorNorm", "Logsumexp", "Max", "Median", "Min", "Norm", "Std", "Var")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Reading:
     kind: str
     constants: list[float]
     is_penalty: bool  # it reads the weights, and no rows
+    is_nonlinear: bool = False  # in its items, as the root of a mean is
+    has_a_threshold: bool = False  # which its value may not have reached yet
     source: str = ""
     value: float | None = None
     shape: list[int] = field(default_factory=list)
@@ -120,6 +124,12 @@ def read(terms: list[Term]) -> list[Reading]:
                 numbers, reading.mask_scale = _scales(term)
                 reading.constants += numbers
                 reading.value /= (inner := math.prod(numbers))
+        elif not (is_penalty or term.is_opaque or term.kind == "Where"):
+            scalars = list(_scalars_below(term.node))
+            labels = [each.metadata[_LABEL] for each in scalars if _LABEL in each.metadata]
+            reading.source = labels[0].source if labels else ""
+            reading.is_nonlinear = bool(labels) or any(kind_of(e) in _NONLINEAR for e in scalars)
+            reading.has_a_threshold = bool(labels) and _has_a_threshold(term.node)
         _await_weight(term.node, reading, inner)
         readings.append(reading)
     return readings
@@ -147,6 +157,30 @@ def _scales(term: Term) -> tuple[list[float], float]:
         elif each.numel() <= _LARGEST_MASK and len(values := each[each != 0].unique()) == 1:
             mask_scale *= float(values)
     return [each for each in numbers if each and math.isfinite(each)], mask_scale
+
+
+def _scalars_below(node: Node) -> Iterator[Node]:
+    """Down to the reductions, which are included."""
+    pending, seen = [node], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and not any(m.shape for m in node._input_metadata):
+            seen.add(node)
+            yield node
+            if _LABEL not in node.metadata:
+                pending += (following for following, _ in node.next_functions)
+
+
+def _has_a_threshold(node: Node) -> bool:
+    """A floor above zero, as free bits and flooding set. A cap or a floor of 0 is only a guard."""
+    kind, below = kind_of(node), node.next_functions[0][0]
+    if kind in ("Clamp", "ClampMin") and node._saved_min is not None and node._saved_min > 0:
+        return True
+    if kind == "Maximum":
+        return bool((node._saved_other if below else node._saved_self) > 0)
+    is_shifted = below is not None and kind_of(below) in ("Add", "Sub", "Rsub")
+    is_by_a_constant = is_shifted and sum(e is not None for e, _ in below.next_functions) == 1
+    return kind in ("Abs", "Clamp", "ClampMin", "Relu") and is_by_a_constant
 
 
 def _targets(arguments: Mapping[str, Any]) -> Tensor:

@@ -25,6 +25,8 @@ def test_right_terms_pass_and_the_weights_behind_a_layer_of_zeros_are_checked(au
         ("", "whole_decay", "not_divided", "decay"),
         ("", "cools_inside", "moving_state", "spread"),
         ("spread", "", "batch_coupled", "spread"),
+        ("root", "", "batch_coupled", "spread"),
+        ("floor", "", "batch_coupled", "spread"),  # which the mean stays above
         ("counts_the_prompt", "", "miscounted_denominator", "policy"),
     ],
 )
@@ -34,3 +36,11 @@ def test_the_one_wrong_term_is_named(audit, words, fault, cause, term):
     others = {"policy", "drift", "fit", "spread", "decay"} - {term}
     assert f"`{term}`" in verdict.explanation
     assert not any(f"`{each}`" in verdict.explanation for each in others)
+
+
+@pytest.mark.parametrize(
+    ("words", "fault"), [("", "starts_early"), ("frozen_at_first", "")], ids=["term", "layer"]
+)
+def test_a_switch_that_counts_micro_batches_is_moving_state(audit, words, fault):
+    verdict = audit("terms", words, fault=fault).verdict
+    assert (verdict.cause, "number of optimizer steps" in verdict.fix) == ("moving_state", True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from accum_bench.audit import denominators, rates, term_weights, updates
+from accum_bench.audit.coupled_terms import nonlinear_term
 from accum_bench.audit.own_clipping import hidden_by_clipping
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Run, Step
@@ -138,9 +139,10 @@ def _up_to(run: Run, steps: int) -> dict[int, dict[str, Tensor]]:
 def _unseen_in_the_gradient(
     pairs: list[Pair], is_right_on_one_rank: Callable[[], bool]
 ) -> Finding | None:
-    """A small term with the wrong weight, or clipping that has not bitten yet."""
+    """A small term with the wrong weight, or clipping or a threshold that has not bitten yet."""
     for pair in pairs:
         finding = updates.clipped_inside_the_window(pair) or updates.wrong_limit(pair)
+        finding = finding or nonlinear_term(pair, is_unseen=True)
         if finding := finding or term_weights.wrong_weights(
             pair, is_right_on_one_rank, only_certain=True
         ):
@@ -174,6 +176,7 @@ def _proves_nothing(pairs: list[Pair]) -> Finding | None:
         return Finding(
             "poor_baseline",
             "Both runs split the batch in the same way, so their agreement shows nothing.",
-            fix="See that the script uses the values of {micro_batch} and {accum_steps}.",
+            fix="See that the script uses the values of {micro_batch} and {accum_steps}. If it "
+            "always takes each row alone, there is no split to check.",
         )
     return None

@@ -36,6 +36,28 @@ def coupled_term(pair: Pair) -> Finding | None:
     )
 
 
+def nonlinear_term(pair: Pair, *, is_unseen: bool = False) -> Finding | None:
+    """A function of each micro-batch's mean. `is_unseen` if the gradient does not show it yet."""
+    for match in matches_of(pair):
+        term, theirs, ours = match.accumulated.term, match.reference.parts, match.accumulated.parts
+        if len(ours) <= len(theirs) or not (
+            term.has_a_threshold if is_unseen else term.is_nonlinear
+        ):
+            continue
+        text = f"The term {match.accumulated.title} is no sum over rows: it takes a nonlinear "
+        text += "function of each micro-batch's own figure."
+        if is_unseen:
+            text += " That changed nothing in these steps, and will near its threshold."
+        fix = "Apply that function to each row and average those, or compute the term on the "
+        fix += "whole batch."
+        times = over(sum(part.got for part in ours), sum(part.got for part in theirs))
+        if times > 1.5:
+            text += f" It is also added in full each time, so it counts {times:.4g} times."
+            return Finding("not_divided", text, fix=f"Divide it by k. To be exact: {fix}")
+        return Finding("batch_coupled", text, fix=fix)
+    return None
+
+
 def _trains_on_padding(match: Match, pair: Pair) -> Finding | None:
     widths = [[each["width"] * (each["rows"] or 0) for each in s.forwards] for s in pair.steps]
     theirs, ours = match.reference.counts[:1], match.accumulated.counts[:1]

@@ -66,6 +66,7 @@ def not_exercised(conclusion: Conclusion) -> list[str]:
         )
     if idle := sum(int((~each).sum()) for each in moved.values()):
         gaps.append(f"{idle} of {sum(map(len, moved.values()))} parameters, which got no gradient")
+    gaps.append("a branch of the script that only trained weights would take")
     shared = "a fault in the loss that both runs share"
     gaps.append(f"{shared}, other than its count" if any(counts) else shared)
     return gaps

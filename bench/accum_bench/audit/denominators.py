@@ -19,14 +19,14 @@ History = list[tuple[Step, Series]]
 
 
 def histories(pairs: list[Pair]) -> list[History]:
-    read = [(pair.reference, series_of(pair.reference, pair.model)) for pair in pairs]
-    known = [(step, terms) for step, terms in read if terms]
-    found = [
-        [(step, terms[place]) for step, terms in known if place < len(terms)]
-        for place in range(len(known[0][1]) if known else 0)
-    ]
-    filled = ([(step, each) for step, each in one if any(each.counts[:1])] for one in found)
-    return [each for each in filled if each and not each[0][1].term.is_penalty]
+    found: dict[tuple[str, str, int], History] = {}
+    for pair in pairs:
+        seen = Counter[tuple[str, str]]()
+        for series in series_of(pair.reference, pair.layout) or ():
+            seen[place := (series.term.source, series.term.kind)] += 1
+            if any(series.counts[:1]) and not series.term.is_penalty:
+                found.setdefault((*place, seen[place]), []).append((pair.reference, series))
+    return list(found.values())
 
 
 def _divisors(part: Part) -> list[float]:

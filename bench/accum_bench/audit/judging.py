@@ -21,6 +21,9 @@ def broken(pair: Pair) -> Finding | None:
 
 def _incomparable(pair: Pair) -> Finding | None:
     reference, accumulated = pair.reference.first, pair.accumulated.first
+    if not pair.has_same_parameters and pair.number > 1:
+        text = "The runs train other parameters, so what unfreezes them follows the split."
+        return Finding("moving_state", text, fix=moving_state.COUNT_STEPS)
     if not pair.has_same_parameters:
         return Finding(
             "poor_baseline",

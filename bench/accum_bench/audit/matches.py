@@ -38,7 +38,7 @@ class Match:
 
 
 def matches_of(pair: Pair) -> list[Match]:
-    reference, accumulated = (series_of(step, pair.model) for step in pair.steps)
+    reference, accumulated = (series_of(step, pair.layout) for step in pair.steps)
     if reference is None or accumulated is None or len(reference) != len(accumulated):
         return []
     both = zip(reference, accumulated, strict=True)

@@ -9,7 +9,7 @@ import torch
 
 from accum_bench.audit import moving_state, term_weights, updates
 from accum_bench.audit import pieces as evidence
-from accum_bench.audit.coupled_terms import coupled_term
+from accum_bench.audit.coupled_terms import coupled_term, nonlinear_term
 from accum_bench.audit.matches import matches_of
 from accum_bench.audit.naming import name_weights
 from accum_bench.audit.pairs import TOLERANCE, Pair
@@ -34,6 +34,10 @@ def explain(
     if finding := updates.made_up_by_the_rate(pair):
         return finding
     by_terms = pair.same_samples and term_weights.wrong_weights(pair, is_right_on_one_rank)
+    if pair.same_samples and not by_terms:
+        finding = moving_state.in_the_terms(pair) or nonlinear_term(pair)
+        if finding and not (finding.cause == "batch_coupled" and "saw-batch_norm" in marks):
+            return finding
     by_rows = bool(pair.same_samples) and not _is_unsure_of_draws(pair, marks)
     # A loose fit would take a coefficient that drifts inside the loss for a weighting.
     if not by_terms and by_rows and moving_state.changes_later_rows(pair):
@@ -206,6 +210,6 @@ def _changed_on_the_way(pair: Pair) -> Finding:
 
 def _has_a_class_for_each_row(pair: Pair) -> bool:
     def classes(step: Step) -> set[int]:
-        return {term.classes for each in step.passes for term in each.terms}
+        return {term.classes for each in step.passes for term in each.terms} - {0}
 
     return classes(pair.reference) != classes(pair.accumulated)

@@ -1,5 +1,6 @@
 """State that moves with each micro-batch: an EMA, a teacher, a running centre, the weights."""
 
+import os
 from typing import Any
 
 import torch
@@ -7,12 +8,13 @@ import torch
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Step, whole
 from accum_impls.verify.diagnosis.evidence import multiple
-from accum_impls.verify.faults import Finding
+from accum_impls.verify.faults import FIXES, Finding
 
 # Both runs have the same weights bit for bit, and so have their averages.
 _SAME = {"weights": 5e-7, "buffer": 1e-4, "tensor": 1e-4, "number": 1e-4}
 _SAME_ROW = 1e-5
 _MOST_NAMED = 3
+COUNT_STEPS = "Make that switch by the number of optimizer steps, and not of micro-batches."
 
 
 def in_what_is_kept(pair: Pair) -> Finding | None:
@@ -30,6 +32,24 @@ def in_the_gradient(pair: Pair, following: Pair | None) -> Finding | None:
     # What the loop's own variables hold of the last micro-batch was not there before the first.
     paths = [path for path, kind in moved.items() if kind != "tensor" or path in _initial(pair)]
     return _finding(paths) if paths else None
+
+
+def in_the_terms(pair: Pair) -> Finding | None:
+    """A term that one run has switched on, and the other has not."""
+    theirs, ours = ([set(each.sources) for each in step.passes] for step in pair.steps)
+    if not (theirs and ours) or max(map(len, theirs)) == max(map(len, ours)):
+        return None
+    sources = set().union(*theirs), set().union(*ours)
+    if not (sources[0] < sources[1] or sources[1] < sources[0]):
+        return None
+    place = os.path.basename(max(sources[0] ^ sources[1]))
+    run = pair.steps[sources[0] < sources[1]].split.title
+    return Finding(
+        "moving_state",
+        f"Only the {run} run's loss has {f'the term at {place}' if place else 'a further term'}, "
+        "so what switches it on follows the split.",
+        fix=COUNT_STEPS,
+    )
 
 
 def unnamed(pair: Pair) -> Finding:
@@ -77,7 +97,9 @@ def _finding(paths: list[str]) -> Finding:
     owners = _listed(paths, "and")
     return Finding(
         "moving_state",
-        f"State moves with each micro-batch, and so differs from the reference's: {owners}.",
+        f"State moves with each micro-batch, or by its size, and so differs from the reference's: "
+        f"{owners}.",
+        fix=f"{FIXES['moving_state']} Its decay may depend on the whole batch's size alone.",
     )
 
 

@@ -57,6 +57,12 @@ class Pair:
         return 0 < self.reference.rows < self.full_rows
 
     @property
+    def layout(self) -> Step:
+        """The reference's step that shows which terms a micro-batch has."""
+        is_partial = self.is_short and self.reference.split.accum_steps > 1
+        return self.model if is_partial else self.reference
+
+    @property
     def has_same_parameters(self) -> bool:
         return self.reference.first.sizes == self.accumulated.first.sizes
 

@@ -117,9 +117,13 @@ def _on_the_reference(match: Match, finding: Finding) -> Finding:
     """The due weights come from the reference, which may be the one to mend."""
     theirs, ours = match.reference.even_weight, match.accumulated.even_weight
     count, is_entropy = match.reference.counts[0], match.reference.term.classes
+    is_uncounted = not is_counted(match.reference.parts[0], match.reference)
+    if finding.cause == "divided_twice" and is_uncounted and not (match.is_alone and is_entropy):
+        text = "It is a sum over the rows, and was divided by k as if it were a mean."
+        return replace(finding, explanation=text, fix="Do not divide that sum by k.")
     if not (match.is_alone and theirs) or is_near(theirs * count, 1):
         return finding
-    if not ours and is_entropy and not is_counted(match.reference.filled[0], match.reference):
+    if not ours and is_entropy and is_uncounted:
         text = f" The reference is wrong too: it divides {count:.6g} targets by {1 / theirs:.6g}."
         fix = f"{OWN_COUNT}: the labels after the shift and the mask, on all ranks."
         return replace(finding, explanation=finding.explanation + text, fix=fix)

@@ -76,8 +76,8 @@ class Series:
         if term.name:
             return f"`{term.name}` ({place})"
         line = linecache.getline(path, int(number)).strip()
-        shown = f", `{line}`" if 0 < len(line) <= _LONGEST_LINE else ""
-        return f"that is the {term.kind} at {place}{shown}"
+        is_shown = 0 < len(line) <= _LONGEST_LINE and not term.is_nonlinear
+        return f"at {place} (the {term.kind.lower()}{f' in `{line}`' if is_shown else ''})"
 
 
 def is_near(first: float, second: float, tolerance: float = 2e-5) -> bool:

@@ -29,9 +29,10 @@ class Policy(nn.Module):
 model = Policy()
 anchor = copy.deepcopy(model).requires_grad_(False)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-warmth = 1.0
+warmth, made = 1.0, 0
 
 for window in torch.arange(ROWS).split(MICRO_BATCH * K):
+    model.down.requires_grad_("frozen_at_first" not in WORDS or made > 3)
     answers, boxes = is_answer[window].sum(), has_box[window].sum()
     if "counts_the_prompt" in WORDS:
         answers = is_real[window].sum()
@@ -47,9 +48,15 @@ for window in torch.arange(ROWS).split(MICRO_BATCH * K):
         fit = F.smooth_l1_loss(box[has_box[rows]], x[has_box[rows]][:, :4], reduction="sum")
         fit = fit / (has_box[rows].sum() * K if "own_boxes" in WORDS else boxes)
         spread = (box - box.mean(0)).square().mean() if "spread" in WORDS else box.square().mean()
+        if "floor" in WORDS:
+            spread = spread.clamp(min=1e-3)
+        spread = spread.sqrt() if "root" in WORDS else spread
+        made += 1
         decay = model.box.weight.norm()
         loss = policy + 5 * fit + warmth * spread / K
         loss = loss + 1e-7 * drift / (1 if "whole_drift" in WORDS else K)
+        if made > (2 if "starts_early" in WORDS else 2 * K):
+            loss = loss + logits.square().mean() / K
         (loss + 0.01 * decay / (1 if "whole_decay" in WORDS else K)).backward()
         if "cools_inside" in WORDS:
             warmth *= 0.9
