@@ -14,6 +14,7 @@ pytestmark = pytest.mark.timeout(300)
         ("whole", "fixed_k", "has 2 of 4 micro-batches, and its loss weighs 0.5"),
         ("long slow subset", "carries", "1 of the 601 steps of each epoch"),
         ("long slow stream", "fixed_k", "1 of the 601 steps of each epoch"),
+        ("long slow even", "ends_early", "At step 600: This step has 3 micro-batches"),
         ("long in_order", "fixed_k", "1 of the 601 steps of each epoch"),
     ],
 )

@@ -52,6 +52,7 @@ def test_a_denominator_that_is_wrong_in_both_runs_is_found(audit):
         ("trl", "with_trainer", "trl", "own_mean", "not_divided"),
         ("accelerate", "with_accelerate", "", "", None),
         ("accelerate", "with_accelerate", "", "mean_of_means", "mean_of_means"),
+        ("accelerate", "with_accelerate", "", "accumulate", "short_window"),
         ("lightning", "with_lightning", "as_the_fix_says short_epoch", "", None),
         ("lightning", "with_lightning", "", "", "mean_of_means"),
     ],
@@ -61,5 +62,5 @@ def test_the_verdict(audit, package, script, words, fault, cause):
         pytest.skip(f"{package} is not installed")
     verdict = audit(script, words, fault=fault).verdict
     assert (verdict.verdict, verdict.cause) == ("fail" if cause else "pass", cause)
-    hooks = {"accelerate": "accelerator.backward", "lightning": "on_before_optimizer_step"}
+    hooks = {"accelerate": "accelerator.", "lightning": "on_before_optimizer_step"}
     assert not cause or hooks.get(package, "compute_loss") in verdict.fix

@@ -22,6 +22,11 @@ _BY_MARK = {
     "saw-accelerate": "accelerator.backward divides by gradient_accumulation_steps, also in a "
     "short window, so multiply the loss by that as well.",
 }
+_READS_AHEAD = (
+    "Once its loader has been read to the end, accelerator.accumulate steps on every micro-batch. "
+    "In a loop that reads a window ahead, leave it out, and set accelerator.sync_gradients to "
+    "whether the micro-batch is the window's last."
+)
 _SHIFTED = (
     "Trainer counts after the shift if you set model.loss_type = 'ForCausalLM' before you make it. "
     "Under PEFT, set that on the base model."
@@ -30,6 +35,8 @@ _SHIFTED = (
 
 def for_the_framework(verdict: Verdict, marks: set[str]) -> Verdict:
     added = next((text for mark, text in _BY_MARK.items() if mark in marks), None)
+    if added == _BY_MARK["saw-accelerate"] and "This step has 1 micro-batch" in verdict.explanation:
+        return replace(verdict, fix=_READS_AHEAD)
     is_of_weights = verdict.cause in _OF_WEIGHTS or verdict.fix == FIXES["short_window"]
     if added is None or not is_of_weights:
         return verdict

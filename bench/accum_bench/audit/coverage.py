@@ -74,14 +74,13 @@ def not_exercised(conclusion: Conclusion) -> list[str]:
 
 def _short_window(conclusion: Conclusion) -> list[str]:
     epoch, batch = conclusion.reference.epoch, conclusion.reference.split.batch
-    if epoch.rows and not epoch.has_a_remainder(batch):
-        return [f"a short window: the epoch's {epoch.rows:,} rows divide into whole steps"]
     if conclusion.has_last_window:
+        if epoch.rows and not epoch.has_a_remainder(batch):
+            return [f"a short window: the epoch's {epoch.rows:,} rows divide into whole steps"]
         return []
     if "left_the_loop" in conclusion.reference.marks:
         return ["a short window: the script's training ends without one"]
-    if epoch.rows:
-        return [
-            f"the epoch's last window, which is step {epoch.steps(batch):,} (leave --steps out)"
-        ]
+    if steps := epoch.steps(batch):
+        kind = "short" if epoch.has_a_remainder(batch) else "full"
+        return [f"the epoch's last window, a {kind} one at step {steps:,}"]
     return [f"an epoch's last window: no step up to {conclusion.last_step} was short"]

@@ -15,14 +15,16 @@ _KEPT_WINDOWS = 2  # full ones, before the last
 def with_last_window(
     first: Conclusion, attempt: Attempt, conclude: Callable[[Attempt], Conclusion]
 ) -> Conclusion:
-    """`first` has passed. A pass stays one only if the epoch's short window passes too."""
+    """`first` has passed. That stands only if the epoch's last window passes too, or is a full one
+    that cannot be reached."""
     batch, epoch = attempt.runner.request.batch, first.reference.epoch
     has_ended = "left_the_loop" in first.reference.marks  # so training never gets there
     has_a_remainder = epoch.has_a_remainder(batch) or (
         not epoch.rows and first.accumulated.epoch.has_a_remainder(batch)
     )
-    if first.has_last_window or has_ended or not has_a_remainder:
+    if first.has_last_window or has_ended or not (has_a_remainder or epoch.batches):
         return first
+    is_in_doubt = has_a_remainder
     why = "It is too far to run to, and only a DataLoader's epoch can be shortened."
     if "crashed" in first.marks:
         why = f"The script crashed after step {first.reference.steps_made}."
@@ -34,16 +36,19 @@ def with_last_window(
         else:
             if _can_be_trusted(shortened):
                 return _joined(first, shortened)
+            is_in_doubt = is_in_doubt or not shortened.verdict
             why = "The script works out the epoch's length without its loader."
         if epoch.steps(batch) * epoch.step_s <= attempt.runner.request.patience_s:
             attempt.runner.say(f"{why} So both runs go there step by step.")
             whole = conclude(replace(attempt, options={"may_shorten": False}))
             if whole.has_last_window or not whole.verdict:
                 return whole
+    if not is_in_doubt:
+        return first
     steps = epoch.steps(batch)
     finding = Finding(
         "not_exercised",
-        f"The gradient is right so far, but the epoch ends in a short window at step {steps:,}, "
+        f"The gradient is right so far, but the epoch's last window is at step {steps:,}, "
         f"and the audit did not get there. {why}",
         fix=f"Audit it on fewer rows, or give --steps {steps + 1} and a --timeout that allows for "
         "them. With --steps 3 the audit leaves that window out.",
@@ -71,7 +76,7 @@ def _can_be_trusted(shortened: Conclusion) -> bool:
     """A loop that knows the real length may miss the end, and seem to drop or carry it."""
     if not all("shortened" in run.marks for run in (shortened.reference, shortened.accumulated)):
         return False
-    has_stepped_rightly = shortened.verdict and any(pair.is_short for pair in shortened.pairs)
+    has_stepped_rightly = shortened.verdict and not shortened.end_notes
     if has_stepped_rightly or "reads_the_length" not in shortened.marks:
         return shortened.has_last_window or not shortened.verdict
     return False

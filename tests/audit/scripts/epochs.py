@@ -9,7 +9,7 @@ from common import MICRO_BATCH, WORDS, K
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-ROWS = 16 * (600 if "long" in WORDS else 3) + 8
+ROWS = 16 * (600 if "long" in WORDS else 3) + (0 if "even" in WORDS else 8)
 inputs, labels = torch.randn(ROWS, 8), torch.randint(5, (ROWS,))
 
 
@@ -52,11 +52,11 @@ if "own_length" in WORDS:
             if number % K == 0 or number == last:
                 step()
 for _ in range(2):
-    for index, (x, y) in enumerate(batches()):
+    for index, (x, y) in enumerate(loader := batches()):
         F.cross_entropy(model(x), y, reduction="sum").backward()
         seen, made = seen + len(y), made + 1
         number = made if "one_counter" in WORDS else index + ("from_zero" not in WORDS)
-        if number % K == 0:
+        if number % K == 0 or ("ends_early" in WORDS and index + 2 == len(loader)):
             step()
     if "drops" in WORDS:
         optimizer.zero_grad()

@@ -1,4 +1,6 @@
-"""Accelerate's own recipe, and the one that divides by the window's count."""
+"""A loop in Accelerate that reads each window ahead, and divides by its count."""
+
+from contextlib import nullcontext
 
 import torch
 from accelerate import Accelerator
@@ -25,7 +27,8 @@ model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, load
 for window in windows(loader):
     total = accelerator.reduce(sum(map(targets_in, window)).float(), "mean")
     for batch in window:
-        with accelerator.accumulate(model):
+        accelerator.sync_gradients = batch is window[-1]
+        with accelerator.accumulate(model) if "accumulate" in WORDS else nullcontext():
             count = targets_in(batch) if "mean_of_means" in WORDS else total / K
             accelerator.backward(model(**batch) / count)
             if accelerator.sync_gradients:

@@ -76,13 +76,14 @@ def _goes_on(window: Window) -> bool:
         return window.steps < given.last_step
     if window.number != 0:
         return not any(each.last_step for each in windows() if each.number == 0)
-    left = _last_window() + 1 - window.steps
-    if _has_a_remainder() and 0 < left <= NEAR_STEPS:
+    left, has_a_loader = _last_window() + 1 - window.steps, "loader" in epochs.epoch()
+    is_ahead = left > 0 and (_has_a_remainder() or (has_a_loader and _can_halt[0]))
+    if is_ahead and left <= NEAR_STEPS:
         return True
     if rank_and_ranks()[1] > 1 or given.skipped_batches:  # ranks would read the clock differently
         return False
-    patience = _CHEAP_S if given.may_shorten and "loader" in epochs.epoch() else given.patience_s
-    if _has_a_remainder() and left > 0 and left * position.step_s <= patience:
+    patience = _CHEAP_S if given.may_shorten and has_a_loader else given.patience_s
+    if is_ahead and left * position.step_s <= patience:
         return True
     is_cheap = (
         _times[-1] - _times[0] + position.step_s < _CHEAP_S and window.steps < _MOST_CHEAP_STEPS
