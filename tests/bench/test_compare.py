@@ -29,9 +29,9 @@ def edited(source, folder, edit):
 @pytest.mark.parametrize(
     ("new", "status", "said"),
     [
-        (entry("tuned", STEADY), 0, "no measurable difference."),
+        (entry("tuned", STEADY), 0, "nothing is worse by more than"),
         (entry("tuned", (1.25, 1.26, 1.24)), 1, "(+25%)"),
-        (entry("tuned", (1.05, 1.06, 1.04)), 0, "no measurable difference."),
+        (entry("tuned", (1.05, 1.06, 1.04)), 0, "nothing is worse by more than"),
         (entry("tuned", (0.8, 1.3, 2.0)), 3, "neither shown nor ruled out"),
         (entry("tuned", (1.0, 1.01)), 3, "2 of its launches"),
         (entry("tuned", ()), 3, "pass -> unfinished"),

@@ -28,8 +28,6 @@ def compare_folders(old: Path, new: Path, threshold: float) -> ExitStatus:
         print(f"{compared}: {plural(len(found.worse), 'change')} for the worse.")
     elif found.unjudged:
         print(f"{compared}: inconclusive. It cannot tell whether NEW is worse.")
-    elif found.better or found.other:
-        print(f"{compared}: no measurable difference for the worse.")
     else:
-        print(f"{compared}: no measurable difference.")
+        print(f"{compared}: nothing is worse by more than the threshold of {threshold:g}%.")
     return found.status
