@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accum_impls.verify.tensor_hooks import carry_over
+
 
 def copy_of(model: nn.Module) -> nn.Module:
     # deepcopy refuses a tensor that still has its graph, such as a loss that a layer has kept.
@@ -19,6 +21,7 @@ def copy_of(model: nn.Module) -> nn.Module:
         twin = copy.deepcopy(model, memo)
     for own, original in zip(twin.parameters(), model.parameters(), strict=False):
         own.requires_grad_(original.requires_grad)
+    carry_over(model, twin, memo)
     twin.zero_grad()
     return twin
 

@@ -109,6 +109,10 @@ def double(model: nn.Module) -> nn.Module:
     for each in (*twin.parameters(), *twin.buffers()):
         if each.is_complex():
             each.data = each.data.to(torch.complex128)
+    for parameter in twin.parameters():  # attributes such as main_grad
+        for each in vars(parameter).values():
+            if type(each) is Tensor and each.is_floating_point():
+                each.data = each.data.double()
     if hasattr(twin, "set_experts_implementation"):
         twin.set_experts_implementation("eager")  # transformers' grouped kernel has no float64
     return twin

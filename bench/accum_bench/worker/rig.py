@@ -24,6 +24,7 @@ from accum_bench.workloads.recipe import TextRecipe
 from accum_impls.verify.comparison import Distance
 from accum_impls.verify.float64 import float64_copy
 from accum_impls.verify.precision import Precision
+from accum_impls.verify.tensor_hooks import refuse_shared_state
 
 Value = TypeVar("Value")
 
@@ -38,7 +39,9 @@ class Rig:
     def set_up(self) -> list[Record]:
         """A model that cannot run at all fails here, once, and not in every configuration."""
         for name in filter(is_users_own, (each.strategy for each in self.job.configurations)):
-            load_own_strategy(name)  # what its import changes in torch holds for all alike
+            strategy = load_own_strategy(name)  # what its import changes in torch holds for all
+            if isinstance(self.work, StoredWork):
+                refuse_shared_state(self.work.original, strategy)
         self._run_two_small_windows(self.wrapped, "fp32")
         # The modules imported so far would make a full collection inside a timed step very slow.
         gc.collect()

@@ -42,6 +42,10 @@ class StoredWork:
                 for size, each in self._windows.items()
             }
 
+    @property
+    def original(self) -> nn.Module:
+        return self._parts.model
+
     def build_model(self) -> nn.Module:
         return switch_off_dropout(copy_of(self._parts.model))
 
