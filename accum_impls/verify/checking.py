@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 from accum_impls.objective import Objective
 from accum_impls.verify.calling import Strategy, require_signature, takes_scaler
 from accum_impls.verify.copying import copy_of
-from accum_impls.verify.coverage import has_equal_rows
 from accum_impls.verify.errors import NOT_THE_COPY, StrategyRaisedError, UnusableError, blaming
 from accum_impls.verify.examining import examine
 from accum_impls.verify.layout import Layout, lay_out
@@ -24,6 +23,7 @@ from accum_impls.verify.precision import Precision, callers_autocast_off, coarse
 from accum_impls.verify.randomness import keeping_random_state
 from accum_impls.verify.stages import complete
 from accum_impls.verify.subject import Reference, Subject
+from accum_impls.verify.tensor_hooks import refuse_shared_state
 from accum_impls.verify.trying import Trial, try_out, with_outside, within_memory
 from accum_impls.verify.verdict import Verdict
 
@@ -53,6 +53,7 @@ def check(
         callable(getattr(objective, "loss", None)) and callable(getattr(objective, "count", 0))
     ):
         raise UnusableError("The objective has to be an Objective(loss, count) of two functions.")
+    refuse_shared_state(model, strategy)
     device = next(model.parameters()).device
     autocast = _autocast_around_call(device)
     with _leaving_as_it_was(model, device):
@@ -83,7 +84,9 @@ def _check(subject: Subject, given: Layout) -> Verdict:
     subject = with_outside(subject, given)
     trial = subject.peers.agree(try_out(subject, given))
     layout = within_memory(subject, given, trial)
-    notes = _limits_of(subject, given)
+    notes = []
+    if subject.reference is None:
+        notes.append("The objective's count was trusted; pass reference= to check it too.")
     if trial.is_random:
         # With the same draws in every call, at least the weighting can be judged.
         subject = replace(subject, is_random=True, reference=None)
@@ -118,15 +121,6 @@ def _examine_twice(
             obstacle = str(error)
     subject = replace(subject, without_float64=trial.own_precision)
     return subject, examine(subject, [layout, layout]), obstacle
-
-
-def _limits_of(subject: Subject, layout: Layout) -> list[str]:
-    notes = []
-    if has_equal_rows(subject, layout):
-        notes.append("The counts follow the number of rows here. On ragged rows they may not.")
-    if subject.reference is None:
-        notes.append("The objective's count was trusted; pass reference= to check it too.")
-    return notes
 
 
 def _plain(model: Any) -> nn.Module:

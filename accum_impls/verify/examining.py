@@ -83,7 +83,10 @@ def _beyond_the_given_weights(passed: Verdict, logic: Comparison) -> Verdict:
     if not idle:
         return passed
     more = f" and {len(idle) - 1} more" if len(idle) > 1 else ""
-    note = f"This batch gives no gradient to {idle[0]}{more}, and neither does the strategy."
+    note = (
+        f"This batch gives no gradient to {idle[0]}{more}. None and zeros both pass there, though "
+        "an optimizer skips None, and applies weight decay and momentum with zeros."
+    )
     return replace(passed, notes=(*passed.notes, note))
 
 

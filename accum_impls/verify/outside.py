@@ -32,6 +32,10 @@ class WithOutside(nn.Module):
         yield from self._outside.items()
 
 
+def is_outside(name: str) -> bool:
+    return name.startswith(_PREFIX)
+
+
 def named(outside: Sequence[Tensor]) -> dict[str, Tensor]:
     numbered = enumerate(outside, start=1)
     return {
@@ -71,6 +75,23 @@ def keeping_buffers() -> Iterator[dict[int, Tensor]]:
         for key, each in buffers.items():
             if not torch.equal(each, values[key]):
                 each.data.copy_(values[key])
+
+
+@contextmanager
+def noting_parameters() -> Iterator[dict[int, Tensor]]:
+    """Yields those of all modules that are called inside. FSDP keeps its own to itself."""
+    parameters: dict[int, Tensor] = {}
+    sharded: set[nn.Module] = set()
+
+    def note(module: nn.Module, args: Any) -> None:
+        if hasattr(module, "unshard") or hasattr(module, "_fsdp_wrapped_module"):
+            sharded.update(module.modules())
+        for each in () if module in sharded else module.parameters(recurse=False):
+            if type(each) is nn.Parameter and each.layout == torch.strided and not each.is_meta:
+                parameters[id(each)] = each
+
+    with register_module_forward_pre_hook(note):
+        yield parameters
 
 
 def trained_tensors_of(forward: Callable[[], dict[str, Tensor]]) -> list[Tensor]:

@@ -1,11 +1,11 @@
-"""A check in two stages: what the user gave, and then other weights and an uneven split."""
+"""A check in two stages: what the user gave, and then other weights, cuts and losses."""
 
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
-from accum_impls.verify import coverage, nudge
+from accum_impls.verify import coverage, nudge, probes
 from accum_impls.verify.errors import NotFiniteError, StrategyRaisedError
 from accum_impls.verify.examining import examine
 from accum_impls.verify.faults import Finding
@@ -16,6 +16,10 @@ from accum_impls.verify.verdict import Verdict, verdict_of
 
 # What rounding looks like where the true gradient is zero.
 _PATTERNLESS = ("unexplained", "batch_coupled", "poor_baseline", "precision_loss")
+_BY_ROWS = (
+    "The counts follow the number of rows in each split that was checked, so a weighting by rows "
+    "would pass too. On ragged rows it is wrong."
+)
 _NUDGED = (
     "The figures are from copies whose weights were moved at random, as training moves them. At "
     "the given weights a part of the loss may have no gradient yet."
@@ -44,16 +48,21 @@ def complete(subject: Subject, layout: Layout, given: Layout, first: Verdict) ->
 
 
 def _elsewhere(moved: Subject, layout: Layout, given: Layout, first: Verdict) -> Verdict:
-    hidden = coverage.what_it_hides(moved, given)
+    means = coverage.means_in(moved, given)
+    hidden = coverage.what_it_hides(moved, given, means)
     obstacle = "the rows could not be cut unevenly without changing the loss"
-    if hidden and (other := coverage.uneven(moved, layout, given)):
+    if other := coverage.uneven(moved, layout, given, means):
         try:
-            return _joined(first, examine(moved, [other], with_rounding=False), other)
+            second = examine(moved, [other], with_rounding=False)
         except StrategyRaisedError as error:
             if moved.peers.size > 1:  # one rank may have left the others in a collective
                 raise
             obstacle = f"on an uneven split {error}"
-    verdict = _joined(first, examine(moved, [layout], with_rounding=False), None)
+        else:
+            what = "a mean of means" if hidden else "a weighting by rows"
+            return _probed(_joined(first, second, _about(other, what)), moved, other, given)
+    second = examine(moved, [layout], with_rounding=False)
+    verdict = _probed(_joined(first, second), moved, layout, given)
     if not hidden:
         return verdict
     where, term = min(hidden)
@@ -65,15 +74,29 @@ def _elsewhere(moved: Subject, layout: Layout, given: Layout, first: Verdict) ->
     return _undecided(verdict, Finding("not_exercised", explanation))
 
 
-def _joined(first: Verdict, second: Verdict, other: Layout | None) -> Verdict:
-    notes = []
-    if other is not None:
-        sizes = ", ".join(str(rows_in(piece)) for piece in other.micro_batches[:8])
-        sizes += ", …" if len(other.micro_batches) > 8 else ""
-        notes.append(
-            f"Your split's equal counts hide a mean of means, so micro-batches of {sizes} rows "
-            "were checked too."
-        )
+def _probed(verdict: Verdict, moved: Subject, last: Layout, given: Layout) -> Verdict:
+    """`last` is the split that was checked at the other weights."""
+    if verdict.verdict == "fail":
+        return verdict
+    idle = probes.of_idle_terms(moved, last, given)
+    if idle is not None and idle.verdict == "fail":
+        return idle
+    if (clipped := probes.of_a_larger_loss(moved, last)) is not None:
+        return clipped
+    if idle is not None:
+        verdict = _undecided(verdict, Finding("not_exercised", idle.explanation, fix=idle.fix))
+    per_row = coverage.counts_per_row(moved, Layout(given.parts, last.by_rank))
+    is_limited = per_row.keys() == moved.counts(given.parts).keys() and {*per_row.values()} != {1}
+    return _noted(verdict, _BY_ROWS) if is_limited else verdict
+
+
+def _about(other: Layout, what: str) -> str:
+    sizes = ", ".join(str(rows_in(piece)) for piece in other.micro_batches[:8])
+    sizes += ", …" if len(other.micro_batches) > 8 else ""
+    return f"Your split's counts hide {what}, so micro-batches of {sizes} rows were checked too."
+
+
+def _joined(first: Verdict, second: Verdict, *notes: str) -> Verdict:
     if second.verdict == "fail" or (first and not second):
         return _noted(second, *notes, _NUDGED)
     return _noted(first, *second.notes, *notes)

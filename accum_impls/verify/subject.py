@@ -2,9 +2,9 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,13 @@ _READS_GRAD = vars(torch._C.TensorBase)["grad"].__get__
 _WORTH_COLLECTING = 10**6  # parameters
 
 
+def times(factor: float, loss: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
+    value = loss(model, batch)
+    if isinstance(value, Mapping):
+        return {name: factor * each for name, each in value.items()}
+    return factor * value
+
+
 @dataclass(frozen=True)
 class Subject:
     strategy: Strategy
@@ -49,6 +56,7 @@ class Subject:
     # What `check` finds out by trying the model.
     outside: tuple[Tensor, ...] = ()  # trained, and not in the model
     outside_buffers: tuple[Tensor, ...] = ()
+    outside_frozen: tuple[Tensor, ...] = ()  # such as a teacher's weights
     is_random: bool = False
     without_float64: Precision | None = None  # the precision that has to serve instead
 
@@ -87,6 +95,11 @@ class Subject:
         for batch in batches:
             total.update(counts_in(count(copy_of_batch(batch, float64=True))))
         return dict(total)
+
+    def with_loss_times(self, factor: float) -> "Subject":
+        objective = Objective(partial(times, factor, self.objective.loss), self.objective.count)
+        reference = self.reference and partial(times, factor, self.reference)
+        return replace(self, objective=objective, reference=reference)
 
     def for_logic(self) -> "Twin":
         return Twin(self, None if self.without_float64 else Widening())
@@ -138,6 +151,8 @@ class Twin:
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(lending(self._outside, self._outside_values))
+            frozen = self.subject.outside_frozen  # a strategy may move them, as it does an EMA
+            stack.enter_context(lending(frozen, [each.detach().clone() for each in frozen]))
             stack.callback(torch.clear_autocast_cache)
             yield
 

@@ -15,7 +15,7 @@ from accum_impls.verify.copying import tensors_in
 from accum_impls.verify.diagnosis.repeating import refuse_a_mean
 from accum_impls.verify.errors import UnusableError, blaming, quote
 from accum_impls.verify.layout import Layout, rows_in
-from accum_impls.verify.outside import keeping_buffers, trained_tensors_of
+from accum_impls.verify.outside import keeping_buffers, noting_parameters, trained_tensors_of
 from accum_impls.verify.precision import Precision, autocast, coarsest
 from accum_impls.verify.randomness import reseed
 from accum_impls.verify.subject import Subject, Twin
@@ -36,12 +36,15 @@ def with_outside(subject: Subject, layout: Layout) -> Subject:
     """Finds what the loss trains beside the model. That comes before any backward pass."""
     try:
         twin = subject.as_it_is()
+    except UnusableError:
+        raise
     except Exception as error:
         raise UnusableError(f"The model cannot be copied: {quote(error)}") from error
     found: dict[int, Tensor] = {}
     with (
         blaming("The objective's loss"),
         keeping_buffers() as buffers,
+        noting_parameters() as parameters,
         twin.running(),
         autocast(twin.autocast, subject.device),
     ):
@@ -49,11 +52,12 @@ def with_outside(subject: Subject, layout: Layout) -> Subject:
             found |= {id(each): each for each in trained_tensors_of(partial(twin.sums, piece))}
     models = subject.model, twin.model
     own = {id(each) for model in models for each in (*model.parameters(), *model.buffers())}
-    trained, state = (
+    untrained = {key: each for key, each in parameters.items() if key not in found}
+    trained, state, frozen = (
         tuple(each for key, each in tensors.items() if key not in own)
-        for tensors in (found, buffers)
+        for tensors in (found, buffers, untrained)
     )
-    subject = replace(subject, outside=trained, outside_buffers=state)
+    subject = replace(subject, outside=trained, outside_buffers=state, outside_frozen=frozen)
     if not subject.trained:
         raise UnusableError("The model has no parameter that requires a gradient.")
     return subject

@@ -17,6 +17,12 @@ from accum_impls.verify.diagnosis.evidence import (
     table,
     totals_of,
 )
+from accum_impls.verify.diagnosis.experiments import (
+    CLIP_OUTSIDE,
+    by_a_larger_loss,
+    by_hooks,
+    by_moving_state,
+)
 from accum_impls.verify.diagnosis.gap import name_gap
 from accum_impls.verify.diagnosis.repeating import refuse_a_mean
 from accum_impls.verify.diagnosis.weighing import Sample, name_weighting
@@ -38,10 +44,16 @@ def diagnose(subject: Subject, windows: list[Seen]) -> Finding:
     seen = next(each for each in windows if not each.is_right)
     error = seen.observation.comparison.error
     tolerance = max(subject.noise, min(_FITS, error / 100))
-    if finding := _stale(windows, tolerance):
+    if finding := _stale(windows, tolerance) or by_hooks(subject, seen):
         return finding
     columns = subject.peers.agree(columns_of(subject.for_logic(), seen.layout))
     finding = _name(subject, seen, columns, tolerance)
+    if finding.cause in ("miscounted_denominator", "wrong_scale"):
+        finding = by_a_larger_loss(subject, seen, tolerance) or finding
+    if finding.cause == "clipped_per_micro_batch":
+        finding = replace(finding, fix=CLIP_OUTSIDE)
+    if finding.cause in ("unexplained", "batch_coupled"):
+        finding = by_moving_state(subject, seen) or finding
     if finding.cause in ("unexplained", "not_synced"):
         finding = _only_outside(subject, seen, columns, tolerance) or finding
     if finding.cause == "unexplained" and subject.is_random:
@@ -72,7 +84,10 @@ def _name(subject: Subject, seen: Seen, columns: list[Column], tolerance: float)
         cache(partial(_another_window, subject, seen.layout, columns, tolerance, dropped))
         for dropped in (0, 1)
     )
-    weighting = name_weighting(Sample(columns, sketches[0], tolerance), longer, other_rows)
+    sample = Sample(columns, sketches[0], tolerance)
+    weighting = name_weighting(sample, longer, other_rows)
+    if weighting and weighting.cause in ("mean_of_means", "miscounted_denominator", "wrong_scale"):
+        weighting = _one_count_for_all(sample) or weighting
     right = right_weights(columns)
     if same(combine(columns, right), seen.right, subject.noise):
         return weighting or Finding("unexplained", "The whole is right, but a small part is not.")
@@ -101,6 +116,22 @@ def _name(subject: Subject, seen: Seen, columns: list[Column], tolerance: float)
         gap.layer,
         " For the second fault: ".join(each.fix or FIXES[each.cause] for each in (first, second)),
     )
+
+
+def _one_count_for_all(sample: Sample) -> Finding | None:
+    totals = totals_of(sample.columns)
+    for term, total in totals.items():
+        got = [over(1, total)] * len(sample.columns)
+        others = [f"{name!r} counts {own:.6g}" for name, own in totals.items() if own != total]
+        if total and others and sample.fits(got):
+            return Finding(
+                "miscounted_denominator",
+                f"Every term was divided by the count of {term!r}, {total:.6g}, but "
+                f"{' and '.join(others)}.",
+                table(sample.columns, got),
+                fix="Divide each term by its own count in the whole window.",
+            )
+    return None
 
 
 def _only_outside(

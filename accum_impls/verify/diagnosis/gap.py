@@ -19,12 +19,14 @@ from accum_impls.verify.diagnosis.repeating import constant_in_a_sum, refuse_a_m
 from accum_impls.verify.errors import UnusableError
 from accum_impls.verify.faults import Finding
 from accum_impls.verify.layout import Layout, rows_in
+from accum_impls.verify.outside import is_outside
 from accum_impls.verify.policy import judge_logic
 from accum_impls.verify.sketch import sketch
 from accum_impls.verify.subject import Twin
 from accum_impls.verify.verdict import percent
 
 _CONCENTRATED = 10  # one parameter's relative error ÷ the whole model's
+_SAME_LOSS = "Make the two compute the same thing."
 
 
 def name_gap(twin: Twin, seen: Seen, columns: list[Column]) -> Finding:
@@ -50,7 +52,7 @@ def name_gap(twin: Twin, seen: Seen, columns: list[Column]) -> Finding:
                 "unexplained",
                 "The objective and the reference are different losses, even on the whole batch: "
                 f"{loss:.6g} against {seen.loss:.6g}.",
-                fix="Make the two compute the same thing.",
+                fix=_SAME_LOSS,
             )
     if finding := _by_shares(seen, columns, tolerance):
         return finding
@@ -88,6 +90,8 @@ def _coupled(
     where = "No layer's output shows it, so look at the loss."
     if (layer := coupling_layer(twin, seen.layout.parts[0])) is not None:
         where = f"They first meet in {_describe(twin, layer)}."
+    elif error > _CONCENTRATED * comparison.error and is_outside(worst):
+        where = f"It is worst in the parameter {worst}."
     elif error > _CONCENTRATED * comparison.error:
         layer = worst.rpartition(".")[0]
         where = f"It is worst in {_describe(twin, layer)}, as with a router's balance loss."
@@ -151,6 +155,10 @@ def _by_scale_of_terms(seen: Seen, columns: list[Column], tolerance: float) -> F
     due = [dict(zip(totals, fitted, strict=True))[column.term] for column in columns]
     if not same(combine(columns, due), seen.right, tolerance):
         return None
+    for term, summed, weight in zip(totals, sums, fitted, strict=True):
+        if summed.any() and abs(weight) * summed.norm() <= tolerance * seen.right.norm():
+            explanation = f"The reference lacks the objective's term {term!r}."
+            return Finding("unexplained", explanation, fix=_SAME_LOSS)
     differences = [
         f"{f'For {term!r} the' if len(totals) > 1 else 'The'} objective counts {total:.6g}, and "
         f"the reference divides by {1 / weight:.6g}."

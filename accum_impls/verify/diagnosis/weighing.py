@@ -115,6 +115,8 @@ def _by_formula(sample: Sample, longer: Longer, other_rows: Longer) -> _Named | 
     factor = sample.factor_on(right)
     if exact and not confirmed and factor and _changes_in(other_rows, factor):
         exact = []  # it was k or the number of ranks only by chance
+    if exact and not confirmed and factor and _stays_in(longer, factor):
+        exact = []  # a constant that equals k
     for weighting in confirmed or exact:
         finding = Finding(weighting.cause, weighting.explanation, fix=weighting.fix)
         return finding, sample.weights_under(weighting)
@@ -137,6 +139,12 @@ def _changes_in(experiment: Longer, factor: float) -> bool:
         return False
     found = other.factor_on(right_weights(other.columns))
     return found is not None and not math.isclose(found, factor, rel_tol=other.tolerance)
+
+
+def _stays_in(experiment: Longer, factor: float) -> bool:
+    if (other := experiment()) is None:
+        return False
+    return other.fits([factor * weight for weight in right_weights(other.columns)])
 
 
 def _with_fixed_k(sample: Sample) -> list[Weighting]:

@@ -1,6 +1,6 @@
 """Builds a case's model and batches and examines a strategy on them, on one rank or on each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from accum_impls.verify.generated.toy import ToyLM, make_batch
 from accum_impls.verify.layout import Layout
 from accum_impls.verify.peers import Peers
 from accum_impls.verify.randomness import keeping_random_state, reseed
-from accum_impls.verify.subject import Subject
+from accum_impls.verify.subject import Subject, times
 from accum_impls.verify.verdict import Verdict
 
 Runner = Callable[[Case, bool], Verdict]  # the case, and whether to diagnose
@@ -65,10 +65,10 @@ def build(
     subject = Subject(
         strategy,
         model,
-        Objective(partial(_times, case.loss_factor, objective.loss), objective.count),
+        Objective(partial(times, case.loss_factor, objective.loss), objective.count),
         Peers(distributed=case.ranks > 1),
         wrap,
-        partial(_times, case.loss_factor, reference),
+        partial(times, case.loss_factor, reference),
         autocast="fp32" if case.precision == "fp64" else case.precision,
         with_scaler=case.precision == "fp16" and takes_scaler(strategy),
         epsilon_at=CLASS_WEIGHTS[case.loss][0] if case.loss in CLASS_WEIGHTS else 1,
@@ -95,13 +95,6 @@ def _lay_out(case: Case, window: Window, seed: int, like: torch.Tensor) -> Layou
     fields = zip(*(value.split(sizes) for value in batch.values()), strict=True)
     pieces = (dict(zip(batch, values, strict=True)) for values in fields)
     return Layout([batch], [[next(pieces) for _ in rank] for rank in window])
-
-
-def _times(factor: int, loss: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
-    value = loss(model, batch)
-    if isinstance(value, Mapping):
-        return {name: factor * each for name, each in value.items()}
-    return factor * value
 
 
 def shard(model: Any) -> Any:
