@@ -61,7 +61,7 @@ def test_a_faulty_specimen_is_caught_and_named(specimen):
 
 
 def test_every_cause_has_a_specimen_and_a_line_in_the_docs():
-    of_a_whole_script = {"scheduler_units", "different_samples"}  # in tests/audit
+    of_a_whole_script = {"scheduler_units", "optimizer_settings", "different_samples"}
     undecided = {"randomness", "poor_baseline", "not_exercised"}
     assert {each.cause for each in FAULTY} == FIXES.keys() - of_a_whole_script - undecided
     page = (Path(__file__).parents[2] / "docs/faults.md").read_text("utf-8")

@@ -158,6 +158,7 @@ FAULTY = [
     Specimen(specimens.syncs_after_forward, "not_synced", ranks=2),
     Specimen(specimens.syncs_on_the_first, "not_synced", ranks=2),
     Specimen(specimens.clips_every_time, "clipped_per_micro_batch"),
+    Specimen(specimens.decays_every_time, "moving_state"),
     Specimen(specimens.divides_by_zero, "non_finite", 1, _one_is_empty),
     Specimen(specimens.accumulates_in_bf16, "precision_loss"),
     Specimen(specimens.accumulates_in_fp16, "precision_loss"),

@@ -205,6 +205,15 @@ def clips_every_time(model: Any, pieces: Pieces, objective: Objective) -> None:
     )
 
 
+def decays_every_time(model: Any, pieces: Pieces, objective: Objective) -> None:
+    def decay() -> None:
+        for parameter in model.parameters():
+            parameter.data.mul_(0.99)
+
+    weight = right_weight(model, pieces, objective)
+    accumulate(model, pieces, objective, lambda _: weight, decay)
+
+
 def divides_by_zero(model: Any, pieces: Pieces, objective: Objective) -> None:
     weight = right_weight(model, pieces, objective)
     for piece in pieces:
