@@ -1,18 +1,18 @@
 """Gradient accumulation that goes into a training loop. Needs only torch."""
 
 from accum_impls import verify
-from accum_impls.fp32_wrapper import with_fp32_sums
-from accum_impls.language_model import causal_lm
-from accum_impls.objective import Objective, WholeBatchObjective, WindowResult
-from accum_impls.oom import with_oom_backoff
-from accum_impls.splitting import split, split_by_tokens, windows
+from accum_impls._batches.splitting import split, split_by_tokens, windows
+from accum_impls._core.fp32_wrapper import with_fp32_sums
+from accum_impls._core.oom import with_oom_backoff
+from accum_impls._core.stream import Stream
+from accum_impls._lm import causal_lm
+from accum_impls._objective import Objective, WholeBatchObjective, WindowResult
 from accum_impls.strategies.fused import fused
 from accum_impls.strategies.grad_cached import grad_cached
 from accum_impls.strategies.loss_scaled import loss_scaled
 from accum_impls.strategies.naive import naive
 from accum_impls.strategies.no_sync import no_sync
 from accum_impls.strategies.token_normalized import token_normalized
-from accum_impls.stream import Stream
 
 __all__ = [
     "Objective",

@@ -20,10 +20,10 @@ from accum_bench.report.wording import describe_hardware
 from accum_bench.suite import BuiltinModel
 from accum_bench.workloads.transformer import Transformer
 from accum_impls import causal_lm, split, token_normalized, with_fp32_sums
-from accum_impls.verify.comparison import distance
-from accum_impls.verify.float64 import float64_copy
-from accum_impls.verify.oracle import oracle_of
-from accum_impls.verify.precision import gradient_of
+from accum_impls.verify._comparison import distance
+from accum_impls.verify._model.float64 import float64_copy
+from accum_impls.verify._oracle import oracle_of
+from accum_impls.verify._precision import gradient_of
 
 MICRO_BATCH, LENGTH, KS = 2, 32, (1, 4, 8, 16, 64, 256, 1024)
 PAGE = """# A running sum in bf16

@@ -10,7 +10,7 @@ import pytest
 
 from accum_bench.launch import torchrun_environment
 from accum_impls import Objective, split, token_normalized, verify
-from accum_impls.terms import mean_loss
+from accum_impls._core.terms import mean_loss
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

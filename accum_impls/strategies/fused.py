@@ -5,11 +5,11 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 
-from accum_impls.in_place import adding_in_place, fused_layers
-from accum_impls.objective import Objective, WindowResult
-from accum_impls.spares import keeping_spares
-from accum_impls.terms import mean_loss
-from accum_impls.window import Window
+from accum_impls._core.buffer_pool import keeping_spares
+from accum_impls._core.in_place import adding_in_place, fused_layers
+from accum_impls._core.terms import mean_loss
+from accum_impls._core.window import Window
+from accum_impls._objective import Objective, WindowResult
 
 
 def fused(

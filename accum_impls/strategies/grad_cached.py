@@ -7,12 +7,12 @@ from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from accum_impls.autocast import without_autocast
-from accum_impls.objective import Objective, WholeBatchObjective, WindowResult
-from accum_impls.parallel import Ranks
-from accum_impls.repetition import Repetition, without_a_graph
-from accum_impls.replay import ModelState, RandomState
-from accum_impls.window import Window, as_list
+from accum_impls._core.autocast import without_autocast
+from accum_impls._core.model_state import ModelState, RandomState
+from accum_impls._core.parallel import Ranks
+from accum_impls._core.repeatability import Repetition, without_a_graph
+from accum_impls._core.window import Window, as_list
+from accum_impls._objective import Objective, WholeBatchObjective, WindowResult
 
 
 def grad_cached(

@@ -5,10 +5,10 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 
-from accum_impls.batches import row_count
-from accum_impls.objective import Objective, WindowResult
-from accum_impls.terms import mean_loss
-from accum_impls.window import Window
+from accum_impls._batches.rows import row_count
+from accum_impls._core.terms import mean_loss
+from accum_impls._core.window import Window
+from accum_impls._objective import Objective, WindowResult
 
 
 def loss_scaled(

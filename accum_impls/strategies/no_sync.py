@@ -5,9 +5,9 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 
-from accum_impls.objective import Objective, WindowResult
-from accum_impls.terms import mean_loss
-from accum_impls.window import Window
+from accum_impls._core.terms import mean_loss
+from accum_impls._core.window import Window
+from accum_impls._objective import Objective, WindowResult
 
 
 def no_sync(

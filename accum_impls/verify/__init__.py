@@ -3,8 +3,8 @@
 from importlib import import_module
 from types import ModuleType
 
-from accum_impls.verify.checking import check
-from accum_impls.verify.verdict import Verdict
+from accum_impls.verify._check import check
+from accum_impls.verify._verdict import Verdict
 
 __all__ = ["Verdict", "check"]
 

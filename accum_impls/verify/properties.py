@@ -5,13 +5,13 @@ from typing import get_args
 
 import torch
 
-from accum_impls.verify.calling import Strategy, name_of, require_signature
-from accum_impls.verify.errors import UnusableError
-from accum_impls.verify.generated import searching
-from accum_impls.verify.generated.case import read_case
-from accum_impls.verify.generated.drawing import Scope
-from accum_impls.verify.generated.running import run_case
-from accum_impls.verify.precision import Precision
+from accum_impls.verify._cases import search
+from accum_impls.verify._cases.case import read_case
+from accum_impls.verify._cases.generators import Scope
+from accum_impls.verify._cases.runner import run_case
+from accum_impls.verify._errors import UnusableError
+from accum_impls.verify._precision import Precision
+from accum_impls.verify._signatures import Strategy, name_of, require_signature
 
 __all__ = ["check_strategy"]
 
@@ -42,11 +42,11 @@ def check_strategy(
     run = partial(run_case, strategy, device=str(device))
     if replay is None:
         scope = Scope((precision,), several_terms=several_terms)
-        outcome = searching.search(run, scope, examples, seed)
+        outcome = search.search(run, scope, examples, seed)
     elif (case := read_case(replay)).ranks > 1:
         raise UnusableError("That case has several ranks. Replay it with accum-bench verify.")
     else:
-        outcome = searching.replay(run, case)
+        outcome = search.replay(run, case)
     if not outcome.verdict:
         place = "" if device == "cpu" else f", device={str(device)!r}"
         call = f"check_strategy({name_of(strategy)}{place}, replay="

@@ -17,9 +17,9 @@ from accum_bench.survey.worker import cells
 from accum_bench.survey.worker.reference import Reference
 from accum_bench.workloads.recipe import TextRecipe
 from accum_impls import causal_lm, split
-from accum_impls.verify.comparison import compare
-from accum_impls.verify.policy import judge_two_runs
-from accum_impls.verify.precision import gradient_left_by
+from accum_impls.verify._comparison import compare
+from accum_impls.verify._policy import judge_two_runs
+from accum_impls.verify._precision import gradient_left_by
 from tests.bench.conftest import accum_bench
 from tests.support.classifier import checked
 from tests.support.pretrained import tiny_config, tiny_model

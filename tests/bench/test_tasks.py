@@ -11,8 +11,8 @@ from accum_bench.suite import BuiltinModel
 from accum_bench.worker.placing import placed
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import fused, grad_cached, naive, split, token_normalized
-from accum_impls.batches import take_rows
-from accum_impls.verify.float64 import widened
+from accum_impls._batches.rows import take_rows
+from accum_impls.verify._model.float64 import widened
 from tests.support.judging import error_of
 from tests.support.objectives import streamed
 

@@ -16,10 +16,10 @@ from accum_bench import living_ranks
 from accum_bench.living_ranks import SET_UP_S, LivingRanks, RanksFailedError
 from accum_bench.verifying import run_on_ranks
 from accum_impls import split, token_normalized
-from accum_impls.verify import watchdog
-from accum_impls.verify.layout import lay_out
-from accum_impls.verify.peers import Peers
-from accum_impls.verify.precision import _gathered
+from accum_impls.verify import _watchdog
+from accum_impls.verify._control_group import Peers
+from accum_impls.verify._layout import lay_out
+from accum_impls.verify._precision import _gathered
 from tests.support.classifier import checked, classifier, examples
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
@@ -103,8 +103,8 @@ def on_rank_with_a_stand_in_for_nccl(hangs):
 
     with ExitStack() as stack:
         for place, name, value in (
-            (watchdog, "_nccl_groups", lambda: [mock.Mock(abort=released.set)]),
-            (watchdog, "_POLL_S", 0.01),
+            (_watchdog, "_nccl_groups", lambda: [mock.Mock(abort=released.set)]),
+            (_watchdog, "_POLL_S", 0.01),
             (torch._C._distributed_c10d, "_dump_nccl_trace", dump),
         ):
             stack.enter_context(mock.patch.object(place, name, value, create=True))

@@ -15,10 +15,10 @@ from accum_bench.calibration.catalogue import FAULTY
 from accum_bench.living_ranks import SET_UP_S, LivingRanks
 from accum_bench.verifying import prepare, run_on_ranks
 from accum_impls import Objective, causal_lm, fused, split, token_normalized
-from accum_impls.verify.generated.drawing import Scope
-from accum_impls.verify.generated.running import shard
-from accum_impls.verify.generated.telling import telling_cases
-from accum_impls.verify.generated.toy import ToyLM, make_batch
+from accum_impls.verify._cases.fixed_cases import telling_cases
+from accum_impls.verify._cases.generators import Scope
+from accum_impls.verify._cases.runner import shard
+from accum_impls.verify._cases.toy_model import ToyLM, make_batch
 from tests.support.classifier import checked, classifier, count_rows, examples, summed_loss
 from tests.support.toy import RAGGED
 

@@ -19,8 +19,8 @@ from accum_impls import (
     token_normalized,
     with_fp32_sums,
 )
-from accum_impls.parallel import compute_device, input_device
-from accum_impls.verify.precision import gradient_of
+from accum_impls._core.parallel import compute_device, input_device
+from accum_impls.verify._precision import gradient_of
 from tests.distributed.test_uneven import own_pieces, spread
 from tests.impls import test_own_losses, test_widths
 from tests.support.hungry import SQUARES, Hungry, at_most, mean_square

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from accum_impls import causal_lm, fused, split, split_by_tokens, token_normalized
-from accum_impls.language_model import chunked_head
-from accum_impls.verify.generated.losses import inputs_of
-from accum_impls.verify.generated.toy import Architecture, ToyLM, make_batch
+from accum_impls._lm import chunked_head
+from accum_impls.verify._cases.losses import inputs_of
+from accum_impls.verify._cases.toy_model import Architecture, ToyLM, make_batch
 from tests.support.judging import error_of
 from tests.support.new_tensors import NewTensors
 from tests.support.toy import RAGGED

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from accum_impls import Objective, fused, split, token_normalized
-from accum_impls.verify.generated.toy import Architecture, ToyLM, make_batch
+from accum_impls.verify._cases.toy_model import Architecture, ToyLM, make_batch
 from tests.support.judging import error_of
 from tests.support.new_tensors import NewTensors
 from tests.support.objectives import PLAIN

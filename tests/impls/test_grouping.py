@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accum_impls import split_by_tokens
-from accum_impls.grouping import cheapest_cut, groups_by_rank
-from accum_impls.verify.generated.toy import make_batch
+from accum_impls._batches.grouping import cheapest_cut, groups_by_rank
+from accum_impls.verify._cases.toy_model import make_batch
 
 lengths = st.lists(st.integers(1, 40), min_size=1, max_size=40)
 budgets, pass_costs, rank_counts = st.integers(1, 200), st.integers(0, 60), st.integers(1, 4)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from accum_impls import Objective, causal_lm, fused, naive, split, split_by_tokens, token_normalized
-from accum_impls.verify.generated.toy import ToyLM, make_batch
+from accum_impls.verify._cases.toy_model import ToyLM, make_batch
 from tests.support.judging import error_of
 from tests.support.objectives import streamed
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 from accum_impls import split, split_by_tokens
-from accum_impls.verify.generated.toy import make_batch
+from accum_impls.verify._cases.toy_model import make_batch
 
 Pair = namedtuple("Pair", "x y")
 

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import accum_impls
 from accum_bench.measure.memory import peak_of
 from accum_impls import Objective, causal_lm, fused, split, split_by_tokens, token_normalized
-from accum_impls.verify.generated.losses import count_targets, summed
-from accum_impls.verify.generated.toy import Architecture, ToyLM, make_batch
+from accum_impls.verify._cases.losses import count_targets, summed
+from accum_impls.verify._cases.toy_model import Architecture, ToyLM, make_batch
 from tests.support.judging import error_of
 from tests.support.objectives import PLAIN
 from tests.support.toy import RAGGED

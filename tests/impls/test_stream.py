@@ -13,8 +13,8 @@ from accum_impls import (
     windows,
     with_oom_backoff,
 )
-from accum_impls.verify.generated.losses import count_targets, mean_cross_entropy, summed
-from accum_impls.verify.generated.toy import ToyLM, make_batch
+from accum_impls.verify._cases.losses import count_targets, mean_cross_entropy, summed
+from accum_impls.verify._cases.toy_model import ToyLM, make_batch
 from tests.support.hungry import SQUARES, Hungry, at_most, mean_square
 from tests.support.judging import error_of
 from tests.support.objectives import PLAIN, streamed

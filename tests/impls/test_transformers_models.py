@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accum_impls import causal_lm, fused, split, split_by_tokens, token_normalized
-from accum_impls.verify.generated.toy import make_batch
+from accum_impls.verify._cases.toy_model import make_batch
 from tests.impls.test_causal_lm import own_loss, tuned_error_and_warnings
 from tests.support.judging import error_of
 from tests.support.pretrained import tiny_model

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 
 from accum_impls import Objective, causal_lm, fused, split, split_by_tokens
-from accum_impls.verify.generated.toy import ToyLM, make_batch
+from accum_impls.verify._cases.toy_model import ToyLM, make_batch
 from tests.impls.test_causal_lm import own_loss, tuned_error_and_warnings
 from tests.impls.test_transformers_models import text_batch
 from tests.support.judging import error_of

@@ -16,8 +16,8 @@ from accum_impls import (
     split_by_tokens,
     token_normalized,
 )
-from accum_impls.verify.generated.losses import mean_cross_entropy
-from accum_impls.verify.generated.toy import ToyLM, make_batch
+from accum_impls.verify._cases.losses import mean_cross_entropy
+from accum_impls.verify._cases.toy_model import ToyLM, make_batch
 from tests.support.judging import error_of
 from tests.support.objectives import streamed
 from tests.support.pretrained import tiny_model

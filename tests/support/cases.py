@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
-from accum_impls.verify.generated.drawing import architectures
-from accum_impls.verify.generated.toy import Architecture
+from accum_impls.verify._cases.generators import architectures
+from accum_impls.verify._cases.toy_model import Architecture
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import accum_impls
 from accum_impls import Objective
-from accum_impls.verify.comparison import distance
-from accum_impls.verify.float64 import float64_copy
-from accum_impls.verify.generated.losses import mean_cross_entropy
-from accum_impls.verify.generated.toy import ToyLM, make_batch
-from accum_impls.verify.oracle import full_batch
-from accum_impls.verify.policy import judge_logic, judge_rounding, tolerance_used
-from accum_impls.verify.precision import UNIT_ROUNDOFF, autocast, gradient_left_by
+from accum_impls.verify._cases.losses import mean_cross_entropy
+from accum_impls.verify._cases.toy_model import ToyLM, make_batch
+from accum_impls.verify._comparison import distance
+from accum_impls.verify._model.float64 import float64_copy
+from accum_impls.verify._oracle import full_batch
+from accum_impls.verify._policy import judge_logic, judge_rounding, tolerance_used
+from accum_impls.verify._precision import UNIT_ROUNDOFF, autocast, gradient_left_by
 from tests.support.objectives import objective_and_reference
 
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from accum_bench.worker.spreading import spread
 from accum_impls import causal_lm, fused, split_by_tokens
-from accum_impls.verify.comparison import distance
-from accum_impls.verify.float64 import float64_copy, widened
-from accum_impls.verify.generated.toy import make_batch
-from accum_impls.verify.oracle import full_batch
-from accum_impls.verify.policy import tolerance_used
-from accum_impls.verify.precision import autocast, gradient_left_by
+from accum_impls.verify._cases.toy_model import make_batch
+from accum_impls.verify._comparison import distance
+from accum_impls.verify._model.float64 import float64_copy, widened
+from accum_impls.verify._oracle import full_batch
+from accum_impls.verify._policy import tolerance_used
+from accum_impls.verify._precision import autocast, gradient_left_by
 from tests.support.cases import any_row
 from tests.support.pretrained import tiny_model
 

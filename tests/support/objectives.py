@@ -3,7 +3,7 @@
 import torch
 
 from accum_impls import Objective, Stream, causal_lm
-from accum_impls.verify.generated import losses
+from accum_impls.verify._cases import losses
 
 PLAIN = Objective(losses.summed, losses.count_targets)
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from accum_bench.calibration import loops, specimens
 from accum_impls import Objective, fused, naive, token_normalized
-from accum_impls.verify import trying
+from accum_impls.verify import _preflight
 from tests.support.classifier import (
     BY_ROWS,
     checked,
@@ -203,7 +203,7 @@ def test_the_model_the_batch_and_the_random_state_are_left_alone(strategy):
 
 @pytest.mark.parametrize("with_reference", [False, True])
 def test_a_full_batch_that_is_too_large_is_taken_in_parts(monkeypatch, with_reference):
-    monkeypatch.setattr(trying, "_LEAST_BUDGET", 0)
+    monkeypatch.setattr(_preflight, "_LEAST_BUDGET", 0)
     given = {"batch": examples(60), "rows": 8, "reference": mean_loss if with_reference else None}
     verdict = checked(**given)
     assert verdict

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from accum_bench.calibration import loops
 from accum_impls import Objective, causal_lm, fused, loss_scaled, naive, split, token_normalized
-from accum_impls.verify.generated.toy import make_batch
+from accum_impls.verify._cases.toy_model import make_batch
 from tests.support.classifier import checked, classifier, count_rows, examples, summed_loss
 from tests.support.objectives import plain_loop
 from tests.support.pretrained import tiny_model

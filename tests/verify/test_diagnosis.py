@@ -11,10 +11,10 @@ from torch import nn
 
 from accum_bench.calibration import loops, specimens
 from accum_impls import Objective, causal_lm, naive, split, token_normalized
-from accum_impls.verify.comparison import compare
-from accum_impls.verify.generated.losses import inputs_of, summed
-from accum_impls.verify.generated.toy import ToyLM, make_batch
-from accum_impls.verify.sketch import BUCKETS, sketch
+from accum_impls.verify._cases.losses import inputs_of, summed
+from accum_impls.verify._cases.toy_model import ToyLM, make_batch
+from accum_impls.verify._comparison import compare
+from accum_impls.verify._sketch import BUCKETS, sketch
 from tests.support.classifier import (
     checked,
     classifier,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from accum_impls.verify.layout import _joined
+from accum_impls.verify._layout import _joined
 
 
 def test_shares_of_one_shape_are_joined():

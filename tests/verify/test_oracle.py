@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch import nn
 
-from accum_impls.verify.comparison import distance
-from accum_impls.verify.float64 import float64_copy, recomputing
-from accum_impls.verify.generated.losses import mean_cross_entropy
-from accum_impls.verify.generated.toy import ToyLM, make_batch
-from accum_impls.verify.oracle import full_batch
+from accum_impls.verify._cases.losses import mean_cross_entropy
+from accum_impls.verify._cases.toy_model import ToyLM, make_batch
+from accum_impls.verify._comparison import distance
+from accum_impls.verify._model.float64 import float64_copy, recomputing
+from accum_impls.verify._oracle import full_batch
 from tests.support.toy import RAGGED
 
 

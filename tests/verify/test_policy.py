@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from accum_impls.verify import policy
-from accum_impls.verify.comparison import Distance, compare
+from accum_impls.verify import _policy
+from accum_impls.verify._comparison import Distance, compare
 
 
 def test_the_tolerance_rule():
@@ -15,7 +15,7 @@ def test_the_tolerance_rule():
     floor = 4 * 2**-8 * 2.0
 
     def used(**errors):
-        return policy.tolerance_used(Distance(errors, 2.0), baseline, "bf16")
+        return _policy.tolerance_used(Distance(errors, 2.0), baseline, "bf16")
 
     assert used(large=4e-3 + floor, zero=0) == pytest.approx(1)
     assert used(large=0, zero=3 * floor) == pytest.approx(3)
@@ -36,7 +36,7 @@ def test_the_tolerance_rule():
     ],
 )
 def test_logic(error, more, verdict):
-    assert policy.judge_logic(error, **more).verdict == verdict
+    assert _policy.judge_logic(error, **more).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_logic(error, more, verdict):
     ],
 )
 def test_rounding(used, baseline_error, has_second_baseline, verdict):
-    judge = partial(policy.judge_rounding, has_second_baseline=has_second_baseline)
+    judge = partial(_policy.judge_rounding, has_second_baseline=has_second_baseline)
     assert judge(used, baseline_error).verdict == verdict
 
 
@@ -68,7 +68,7 @@ def test_rounding(used, baseline_error, has_second_baseline, verdict):
     ],
 )
 def test_fp32_alone(error, used, has_pattern, verdict):
-    assert policy.judge_in_fp32(error, used, 4e-7, has_pattern=has_pattern) == verdict
+    assert _policy.judge_in_fp32(error, used, 4e-7, has_pattern=has_pattern) == verdict
 
 
 @pytest.mark.parametrize(
@@ -90,4 +90,4 @@ def test_fp32_alone(error, used, has_pattern, verdict):
 def test_two_runs(error, width, has_pattern, verdict):
     right = torch.ones(3, dtype=torch.float64)
     comparison = compare({"w": right * (1 + error)}, {"w": right})
-    assert policy.judge_two_runs(comparison, width, has_pattern=has_pattern) == verdict
+    assert _policy.judge_two_runs(comparison, width, has_pattern=has_pattern) == verdict

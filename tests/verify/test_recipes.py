@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accum_impls import split, token_normalized, verify, with_oom_backoff
-from accum_impls.verify.generated.toy import ToyLM, make_batch
+from accum_impls.verify._cases.toy_model import ToyLM, make_batch
 from tests.support.hungry import SQUARES, Hungry, at_most
 from tests.support.objectives import PLAIN, streamed
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from accum_impls import token_normalized
-from accum_impls.verify.copying import copy_of
-from accum_impls.verify.float64 import float64_copy
+from accum_impls.verify._model.copies import copy_of
+from accum_impls.verify._model.float64 import float64_copy
 from tests.support.classifier import checked, classifier, examples, mean_loss
 
 SEEN = []

@@ -10,7 +10,7 @@ from accum_bench.audit.concluding import Conclusion
 from accum_bench.audit.guard.kinds import Guard
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Step
-from accum_impls.verify.verdict import percent
+from accum_impls.verify._verdict import percent
 
 _MOST_STEPS_SHOWN = 12
 _FIRST_SHOWN = 3

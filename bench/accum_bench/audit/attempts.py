@@ -9,7 +9,7 @@ from accum_bench.audit.records import Run, read_run
 from accum_bench.audit.request import Split
 from accum_bench.audit.running import Runner
 from accum_bench.errors import InputError
-from accum_impls.verify.precision import Precision
+from accum_impls.verify._precision import Precision
 
 _ROW_ORDERS = ("interleaved", "in_turn", "contiguous")
 _WIDTHS = {"fp32": "float32", "fp64": "float64", "bf16": "own"}

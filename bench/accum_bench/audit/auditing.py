@@ -7,9 +7,9 @@ from accum_bench.audit.attempts import Attempt
 from accum_bench.audit.concluding import Conclusion
 from accum_bench.audit.last_window import with_last_window
 from accum_bench.audit.running import WIDENED, BatchTooLargeError, CrashError, Runner
-from accum_impls.verify.faults import Finding
-from accum_impls.verify.policy import judge_logic, judge_two_runs
-from accum_impls.verify.verdict import percent, verdict_of
+from accum_impls.verify._faults import Finding
+from accum_impls.verify._policy import judge_logic, judge_two_runs
+from accum_impls.verify._verdict import percent, verdict_of
 
 _PATTERNLESS = ("unexplained", "batch_coupled")
 # A ReLU or a router that rounds the other way moves a parameter's gradient by less than this.

@@ -13,9 +13,9 @@ from accum_bench.audit.own_clipping import hidden_by_clipping
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Run, Step
 from accum_bench.audit.traversal import Traversal
-from accum_impls.verify.faults import Finding
-from accum_impls.verify.precision import Precision
-from accum_impls.verify.verdict import Verdict, percent, verdict_of
+from accum_impls.verify._faults import Finding
+from accum_impls.verify._precision import Precision
+from accum_impls.verify._verdict import Verdict, percent, verdict_of
 
 
 @dataclass(frozen=True)

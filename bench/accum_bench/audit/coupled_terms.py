@@ -3,8 +3,8 @@
 from accum_bench.audit.matches import Match, matches_of, titles_of
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.term_weights import OWN_COUNT
-from accum_impls.verify.diagnosis.evidence import over
-from accum_impls.verify.faults import Finding
+from accum_impls.verify._diagnosis.evidence import over
+from accum_impls.verify._faults import Finding
 
 
 def coupled_term(pair: Pair) -> Finding | None:

@@ -8,7 +8,7 @@ from itertools import combinations
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Step
 from accum_bench.audit.terms import Part, Series, is_near, series_of
-from accum_impls.verify.faults import Finding
+from accum_impls.verify._faults import Finding
 
 _MOST_DIVISORS = 8
 _FARTHEST_COUNT = 50  # times the right one, or as many times less

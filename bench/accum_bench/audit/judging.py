@@ -4,9 +4,9 @@ from accum_bench.audit import mismatch, moving_state
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.pieces import SUMS_AGREE
 from accum_bench.audit.records import Step, whole
-from accum_impls.verify.diagnosis.evidence import same
-from accum_impls.verify.faults import Finding
-from accum_impls.verify.verdict import percent
+from accum_impls.verify._diagnosis.evidence import same
+from accum_impls.verify._faults import Finding
+from accum_impls.verify._verdict import percent
 
 _SAME_WEIGHTS = 1e-5
 

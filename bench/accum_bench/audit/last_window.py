@@ -6,8 +6,8 @@ from dataclasses import replace
 from accum_bench.audit.attempts import Attempt
 from accum_bench.audit.concluding import Conclusion, passed
 from accum_bench.audit.running import ScriptError
-from accum_impls.verify.faults import Finding
-from accum_impls.verify.verdict import verdict_of
+from accum_impls.verify._faults import Finding
+from accum_impls.verify._verdict import verdict_of
 
 _KEPT_WINDOWS = 2  # full ones, before the last
 

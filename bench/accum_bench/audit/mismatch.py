@@ -14,8 +14,8 @@ from accum_bench.audit.matches import matches_of
 from accum_bench.audit.naming import name_weights
 from accum_bench.audit.pairs import TOLERANCE, Pair
 from accum_bench.audit.records import Step, whole
-from accum_impls.verify.diagnosis.evidence import multiple
-from accum_impls.verify.faults import FIXES, Finding
+from accum_impls.verify._diagnosis.evidence import multiple
+from accum_impls.verify._faults import FIXES, Finding
 
 NO_WEIGHTING = "No weighting of the micro-batches gives the reference's gradient"
 _BATCH_NORM = "BatchNorm normalises each micro-batch with its own statistics."

@@ -7,8 +7,8 @@ import torch
 
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Step, whole
-from accum_impls.verify.diagnosis.evidence import multiple
-from accum_impls.verify.faults import FIXES, Finding
+from accum_impls.verify._diagnosis.evidence import multiple
+from accum_impls.verify._faults import FIXES, Finding
 
 # Both runs have the same weights bit for bit, and so have their averages.
 _SAME = {"weights": 5e-7, "buffer": 1e-4, "tensor": 1e-4, "number": 1e-4}

@@ -3,8 +3,8 @@
 import math
 
 from accum_bench.audit.pairs import TOLERANCE, Pair
-from accum_impls.verify.diagnosis.evidence import multiple, same
-from accum_impls.verify.faults import Finding
+from accum_impls.verify._diagnosis.evidence import multiple, same
+from accum_impls.verify._faults import Finding
 
 
 def hidden_by_clipping(pairs: list[Pair]) -> tuple[Finding, float] | None:

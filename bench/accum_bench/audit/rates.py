@@ -7,7 +7,7 @@ from torch import Tensor
 
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Rates, Run
-from accum_impls.verify.faults import Finding
+from accum_impls.verify._faults import Finding
 
 # Of the rate's change since it last turned. A schedule in the wrong unit is off by a half or more,
 # and one whose length was rounded the other way by less.

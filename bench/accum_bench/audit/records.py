@@ -12,8 +12,8 @@ from torch import Tensor
 from accum_bench.audit.probe.settings import SUMMARY
 from accum_bench.audit.request import Split
 from accum_bench.audit.running import Finished
-from accum_impls.readings import Reading
-from accum_impls.verify.diagnosis.evidence import same
+from accum_impls._loss_graph.term_weights import Reading
+from accum_impls.verify._diagnosis.evidence import same
 
 Rates = list[float | None]
 

@@ -10,8 +10,8 @@ from accum_bench.audit.naming import name_weights
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.pieces import Piece
 from accum_bench.audit.terms import is_near
-from accum_impls.verify.diagnosis.evidence import over
-from accum_impls.verify.faults import FIXES, Finding, Weight
+from accum_impls.verify._diagnosis.evidence import over
+from accum_impls.verify._faults import FIXES, Finding, Weight
 
 _WEIGHTS_AGREE = 2e-5
 _VAGUE = ("unexplained", "wrong_scale", "miscounted_denominator", "gradients_lost")

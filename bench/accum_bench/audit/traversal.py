@@ -8,8 +8,8 @@ from accum_bench.audit import judging, mismatch, moving_state, window_lengths
 from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Run, Step
 from accum_bench.audit.window_lengths import Parting
-from accum_impls.verify.faults import Finding
-from accum_impls.verify.verdict import Verdict, verdict_of
+from accum_impls.verify._faults import Finding
+from accum_impls.verify._verdict import Verdict, verdict_of
 
 
 class Traversal:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from accum_bench.audit import rates
 from accum_bench.audit.pairs import TOLERANCE, Pair
 from accum_bench.audit.records import Run, Share, Step, whole
-from accum_impls.verify.diagnosis.evidence import over
-from accum_impls.verify.faults import Finding
+from accum_impls.verify._diagnosis.evidence import over
+from accum_impls.verify._faults import Finding
 
 _SGD = "torch.optim.sgd.SGD"
 _HARMLESS_LIMIT = 1000  # times the gradient's norm: such a call only logs it

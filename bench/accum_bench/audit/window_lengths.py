@@ -7,7 +7,7 @@ from accum_bench.audit.pairs import Pair
 from accum_bench.audit.records import Epoch, Step
 from accum_bench.audit.samples import same_samples
 from accum_bench.audit.terms import Series, is_near, series_of
-from accum_impls.verify.faults import Finding
+from accum_impls.verify._faults import Finding
 
 STEP_ON_IT = "Also step after the epoch's last micro-batch, and divide by what that window holds."
 

@@ -22,9 +22,9 @@ from accum_bench.calibration.records import Command, Footprint, Trial
 from accum_bench.calibration.trials import run_trial
 from accum_bench.living_ranks import LivingRanks
 from accum_bench.machine import usable_cores
-from accum_impls.verify.generated.case import Case
-from accum_impls.verify.generated.drawing import Scope, cases
-from accum_impls.verify.precision import Precision
+from accum_impls.verify._cases.case import Case
+from accum_impls.verify._cases.generators import Scope, cases
+from accum_impls.verify._precision import Precision
 
 _SHARE_ON_RANKS = 0.04  # of the correct cases, on top of them
 _SHARE_THROUGH_CHECK = 0.01  # likewise, for each of those specimens

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import accum_impls
 from accum_bench.calibration import coupled, hidden, loops, specimens
-from accum_impls.verify.calling import Strategy
-from accum_impls.verify.generated.case import Case, MicroBatch, rows_of, targets_in
-from accum_impls.verify.generated.losses import CLASS_WEIGHTS
-from accum_impls.verify.subject import Subject
+from accum_impls.verify._cases.case import Case, MicroBatch, rows_of, targets_in
+from accum_impls.verify._cases.losses import CLASS_WEIGHTS
+from accum_impls.verify._signatures import Strategy
+from accum_impls.verify._subject import Subject
 
 
 def _targets(piece: MicroBatch) -> int:

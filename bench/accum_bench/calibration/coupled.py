@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accum_impls import Objective
-from accum_impls.verify.generated.losses import shifted
-from accum_impls.verify.generated.toy import Batch
-from accum_impls.verify.subject import Subject
+from accum_impls.verify._cases.losses import shifted
+from accum_impls.verify._cases.toy_model import Batch
+from accum_impls.verify._subject import Subject
 
 
 class _NormalisingBlock(nn.Module):

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accum_impls import Objective
-from accum_impls.objective import IGNORE_INDEX
-from accum_impls.verify.generated.losses import count_targets, shifted, summed
-from accum_impls.verify.generated.toy import Batch
-from accum_impls.verify.subject import Subject
+from accum_impls._objective import IGNORE_INDEX
+from accum_impls.verify._cases.losses import count_targets, shifted, summed
+from accum_impls.verify._cases.toy_model import Batch
+from accum_impls.verify._subject import Subject
 
 
 def kl_to_a_frozen_copy(subject: Subject) -> Subject:

@@ -7,13 +7,13 @@ from accum_bench.calibration.catalogue import BY_NAME
 from accum_bench.calibration.records import Trial
 from accum_impls import split
 from accum_impls.verify import Verdict, check
-from accum_impls.verify.examining import examine
-from accum_impls.verify.generated.case import Case
-from accum_impls.verify.generated.running import build
-from accum_impls.verify.layout import Layout
-from accum_impls.verify.observing import Session
-from accum_impls.verify.precision import Gradient, autocast
-from accum_impls.verify.subject import Subject
+from accum_impls.verify._cases.case import Case
+from accum_impls.verify._cases.runner import build
+from accum_impls.verify._examination import examine
+from accum_impls.verify._layout import Layout
+from accum_impls.verify._precision import Gradient, autocast
+from accum_impls.verify._session import Session
+from accum_impls.verify._subject import Subject
 
 
 def run_trial(name: str, case: Case, parallel: str = "ddp") -> Trial:

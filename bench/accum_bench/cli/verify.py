@@ -63,11 +63,11 @@ def verify_strategy(request: Request) -> ExitStatus:
 def _outcome(request: Request) -> tuple[Any, str]:
     from accum_bench.verifying import runner_for
     from accum_bench.verifying.loading import load_strategy
-    from accum_impls.verify.errors import UnusableError
-    from accum_impls.verify.generated import searching
-    from accum_impls.verify.generated.case import read_case
-    from accum_impls.verify.generated.drawing import Scope
-    from accum_impls.verify.precision import Precision
+    from accum_impls.verify._cases import search
+    from accum_impls.verify._cases.case import read_case
+    from accum_impls.verify._cases.generators import Scope
+    from accum_impls.verify._errors import UnusableError
+    from accum_impls.verify._precision import Precision
 
     precisions: Any = tuple(dict.fromkeys(request.precisions))
     for name in precisions:
@@ -84,10 +84,10 @@ def _outcome(request: Request) -> tuple[Any, str]:
         load_strategy(request.strategy)
         with runner_for(request.strategy, ranks, device, request.parallel, request.timeout) as run:
             if case:
-                return searching.replay(run, case), device
+                return search.replay(run, case), device
             scope = Scope(precisions, ranks, request.several_terms, request.uneven_ranks)
             examples = request.examples or (_EXAMPLES if ranks == 1 else _EXAMPLES_ON_RANKS)
-            return searching.search(run, scope, examples, request.seed), device
+            return search.search(run, scope, examples, request.seed), device
     except UnusableError as error:
         needs_ranks = any(word in str(error) for word in ("process group", "no_sync"))
         hint = " If it needs DDP, add --ranks 2." * (needs_ranks and request.ranks == 1)

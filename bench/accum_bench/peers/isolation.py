@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from accum_bench.launch import OUT_OF_MEMORY, Breakdown, exit_with
 from accum_bench.machine import usable_cores
 from accum_bench.schema import Device
-from accum_impls.verify.errors import quote
+from accum_impls.verify._errors import quote
 
 Result = TypeVar("Result")
 

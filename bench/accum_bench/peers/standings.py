@@ -12,7 +12,7 @@ from accum_bench.report.intervals import estimate, speed_up
 from accum_bench.report.summary import MIB
 from accum_bench.schema import Ceiling, EpochCheck, EpochTiming, Failure
 from accum_bench.store import Results
-from accum_impls.verify.policy import judge_in_fp32
+from accum_impls.verify._policy import judge_in_fp32
 
 _INTERVALS = ["step_ms", "tokens_per_s", "speed_ratio"]
 CSV_COLUMNS = [

@@ -25,12 +25,12 @@ from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.schema import Ceiling, Configuration, EpochCheck, EpochTiming, Precision
 from accum_bench.worker.text_work import TextWork
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
-from accum_impls.verify.comparison import Distance, distance
-from accum_impls.verify.diagnosis.evidence import is_reweighted
-from accum_impls.verify.float64 import float64_copy
-from accum_impls.verify.oracle import in_parts, oracle_of
-from accum_impls.verify.policy import tolerance_used
-from accum_impls.verify.sketch import sketch
+from accum_impls.verify._comparison import Distance, distance
+from accum_impls.verify._diagnosis.evidence import is_reweighted
+from accum_impls.verify._model.float64 import float64_copy
+from accum_impls.verify._oracle import in_parts, oracle_of
+from accum_impls.verify._policy import tolerance_used
+from accum_impls.verify._sketch import sketch
 
 _PADDING = 0  # the id that collate() pads with
 _WARM_UP_TOKENS = 64

@@ -9,7 +9,7 @@ from accum_bench.launch import Breakdown
 from accum_bench.plan.measuring import Bench, LaunchFailedError
 from accum_bench.schema import LogicCheck, OracleNote, Record
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
-from accum_impls.verify.policy import judge_logic
+from accum_impls.verify._policy import judge_logic
 
 _WHOLE, _EVEN, _UNEVEN = _SHAPES = [(4, 4), (4, 2), (5, 2)]  # batch and micro-batch
 

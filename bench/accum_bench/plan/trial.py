@@ -20,14 +20,14 @@ from accum_bench.worker.stored_work import StoredWork
 from accum_bench.worker.text_work import TextWork
 from accum_bench.worker.work import Work
 from accum_bench.workloads.recipe import Counts, Recipe, TextRecipe, most_ragged_window
-from accum_impls.verify.comparison import compare
-from accum_impls.verify.diagnosis.evidence import Column
-from accum_impls.verify.diagnosis.weighing import Sample, name_weighting
-from accum_impls.verify.float64 import float64_copy
-from accum_impls.verify.oracle import oracle_of
-from accum_impls.verify.policy import judge_logic, worst_error
-from accum_impls.verify.precision import Gradient, gradient_of
-from accum_impls.verify.sketch import sketch
+from accum_impls.verify._comparison import compare
+from accum_impls.verify._diagnosis.evidence import Column
+from accum_impls.verify._diagnosis.fit import Sample, name_weighting
+from accum_impls.verify._model.float64 import float64_copy
+from accum_impls.verify._oracle import oracle_of
+from accum_impls.verify._policy import judge_logic, worst_error
+from accum_impls.verify._precision import Gradient, gradient_of
+from accum_impls.verify._sketch import sketch
 
 _CPU = torch.device("cpu")
 # A framework's arithmetic is the same beyond these, and float64 on a CPU is slow.

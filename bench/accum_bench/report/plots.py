@@ -26,7 +26,7 @@ from accum_bench.report.summary import MIB, SCENARIO
 from accum_bench.report.wording import DEVICE_NAMES, plural, scenario_title
 from accum_bench.schema import SHARDED, SkewPoint
 from accum_bench.store import Results
-from accum_impls.verify.policy import EXACT_IN_FLOAT64
+from accum_impls.verify._policy import EXACT_IN_FLOAT64
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Strategies that often share
 # a point have markers of different sizes, so that none hides another.

@@ -24,7 +24,7 @@ from accum_bench.schema import (
     Workload,
 )
 from accum_bench.store import Results
-from accum_impls.verify.policy import judge_logic, judge_rounding
+from accum_impls.verify._policy import judge_logic, judge_rounding
 
 MIB = 2**20
 # Configurations that agree on these did the same work, and can be compared.

@@ -9,10 +9,10 @@ from importlib import import_module
 
 from accum_bench.living_ranks import SET_UP_S, LivingRanks, RanksFailedError, RanksTimedOutError
 from accum_bench.verifying.loading import load_strategy
-from accum_impls.verify.faults import Finding
-from accum_impls.verify.generated.case import Case
-from accum_impls.verify.generated.running import Runner, run_case
-from accum_impls.verify.verdict import Verdict, verdict_of
+from accum_impls.verify._cases.case import Case
+from accum_impls.verify._cases.runner import Runner, run_case
+from accum_impls.verify._faults import Finding
+from accum_impls.verify._verdict import Verdict, verdict_of
 
 # NCCL's watchdog ends a rank that waits too long, and gloo one whose peer sent something else.
 _OUT_OF_STEP = re.compile(r"Watchdog caught|collective.*timeout|EnforceNotMet|preamble", re.I)

@@ -4,7 +4,7 @@ import accum_impls
 from accum_bench.catalogue import GRAD_CACHED, TUNED
 from accum_bench.errors import InputError, unknown
 from accum_bench.user_code import load_own_strategy
-from accum_impls.verify.calling import Strategy
+from accum_impls.verify._signatures import Strategy
 
 BUILT_IN = ("naive", "no_sync", "loss_scaled", "token_normalized", "fused")
 

@@ -19,7 +19,7 @@ from accum_bench.schema import Notice, Record, Source, Stage
 from accum_bench.user_files import Recorder, recorded
 from accum_bench.worker import checks, link, measurements, skew
 from accum_bench.worker.rig import Rig
-from accum_impls.verify.errors import quote
+from accum_impls.verify._errors import quote
 
 _STAGES: dict[Stage, Callable[[Rig, Task], list[Record]]] = {
     "link": link.measure_link,

@@ -10,10 +10,10 @@ from accum_bench.job import Task
 from accum_bench.worker.placing import placed
 from accum_bench.worker.rig import Rig
 from accum_impls import Objective
-from accum_impls.verify.calling import counts_in, sums_in
-from accum_impls.verify.comparison import Distance, distance
-from accum_impls.verify.oracle import in_parts
-from accum_impls.verify.precision import Gradient
+from accum_impls.verify._comparison import Distance, distance
+from accum_impls.verify._oracle import in_parts
+from accum_impls.verify._precision import Gradient
+from accum_impls.verify._signatures import counts_in, sums_in
 
 
 def on_the_same_micro_batches(rig: Rig, task: Task, oracle: Gradient) -> Distance | None:

@@ -15,11 +15,11 @@ from accum_bench.measure.collectives import CollectiveCounter
 from accum_bench.schema import LogicCheck, Notice, OracleNote, Record, RoundingCheck
 from accum_bench.worker.baseline import on_the_same_micro_batches
 from accum_bench.worker.rig import Rig
-from accum_impls.verify import policy
-from accum_impls.verify.comparison import Distance, compare, distance
-from accum_impls.verify.float64 import Widening, recomputing
-from accum_impls.verify.oracle import full_batch, oracle_of
-from accum_impls.verify.precision import UNIT_ROUNDOFF, Gradient, coarsest, gradient_left_by
+from accum_impls.verify import _policy
+from accum_impls.verify._comparison import Distance, compare, distance
+from accum_impls.verify._model.float64 import Widening, recomputing
+from accum_impls.verify._oracle import full_batch, oracle_of
+from accum_impls.verify._precision import UNIT_ROUNDOFF, Gradient, coarsest, gradient_left_by
 
 _same = partial(math.isclose, rel_tol=1e-11)
 
@@ -81,7 +81,7 @@ def check_logic(rig: Rig, task: Task) -> list[Record]:
     narrower = rig.gather(widening.narrower_than(rig.model.parameters()))[0]
     if narrower and _passes(check):  # a user's strategy may round more than the weights do
         rounded, _ = _logic_of(rig, task, oracle, Widening(narrower))
-        is_wrong = policy.judge_logic(rounded.error, rounded.worst_error).verdict == "fail"
+        is_wrong = _policy.judge_logic(rounded.error, rounded.worst_error).verdict == "fail"
         check = rounded if is_wrong else check
     if _passes(check):
         rig.exact[task.configuration] = own
@@ -102,13 +102,13 @@ def _logic_of(
     check = LogicCheck(
         configuration=task.configuration,
         error=max(each.error for each in comparisons),
-        worst_error=max(map(policy.worst_error, comparisons)),
+        worst_error=max(map(_policy.worst_error, comparisons)),
     )
     return check, own.distance
 
 
 def _passes(check: LogicCheck) -> bool:
-    return policy.judge_logic(check.error, check.worst_error).verdict == "pass"
+    return _policy.judge_logic(check.error, check.worst_error).verdict == "pass"
 
 
 def check_rounding(rig: Rig, task: Task) -> list[Record]:
@@ -133,14 +133,14 @@ def check_rounding(rig: Rig, task: Task) -> list[Record]:
             baseline = Distance(**json.loads(_baseline_path(rig, task).read_text()))
             baseline_error = baseline.relative
             known = rig.exact.get(task.configuration)
-            used = max(rig.gather(policy.tolerance_used(observed, baseline, precision, known)))
+            used = max(rig.gather(_policy.tolerance_used(observed, baseline, precision, known)))
             # Mixed precision of a strategy's own has no baseline here.
             is_as_asked = UNIT_ROUNDOFF[rig.gather(coarsest(dtypes))[0]] <= UNIT_ROUNDOFF[precision]
             if used > 1 and is_as_asked and task.configuration in rig.exact:
                 del gradient
                 second = on_the_same_micro_batches(rig, task, oracle)
-            if second is not None and policy.is_usable(second.relative):
-                again = policy.tolerance_used(observed, second, precision, known)
+            if second is not None and _policy.is_usable(second.relative):
+                again = _policy.tolerance_used(observed, second, precision, known)
                 used = min(used, max(rig.gather(again)))
     return [
         RoundingCheck(

@@ -17,13 +17,13 @@ from accum_bench.worker.placing import placed
 from accum_bench.worker.text_work import TextWork
 from accum_bench.worker.work import Work
 from accum_impls import Objective, WholeBatchObjective, WindowResult
-from accum_impls.terms import mean_loss
-from accum_impls.verify.calling import takes_scaler
-from accum_impls.verify.float64 import Widening
-from accum_impls.verify.intercepting import Intercepting, uncompiled
-from accum_impls.verify.precision import Precision, autocast
-from accum_impls.verify.randomness import without_dropout
-from accum_impls.window import Window
+from accum_impls._core.terms import mean_loss
+from accum_impls._core.window import Window
+from accum_impls.verify._model.float64 import Widening
+from accum_impls.verify._model.interception import Intercepting, uncompiled
+from accum_impls.verify._model.randomness import without_dropout
+from accum_impls.verify._precision import Precision, autocast
+from accum_impls.verify._signatures import takes_scaler
 
 
 def undivided(

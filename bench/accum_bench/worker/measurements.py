@@ -14,7 +14,7 @@ from accum_bench.measure.memory import bytes_of, peak_of
 from accum_bench.measure.yardstick import yardstick
 from accum_bench.schema import Memory, Record, Timing
 from accum_bench.worker.rig import Rig
-from accum_impls.verify.copying import tensors_in
+from accum_impls.verify._model.copies import tensors_in
 
 Reading = TypeVar("Reading")
 

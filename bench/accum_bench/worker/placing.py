@@ -3,9 +3,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accum_impls.nesting import map_tensors
-from accum_impls.verify.copying import copy_of_batch
-from accum_impls.verify.precision import Precision
+from accum_impls._batches.containers import map_tensors
+from accum_impls.verify._model.copies import copy_of_batch
+from accum_impls.verify._precision import Precision
 
 
 def placed(batch: Any, device: torch.device, precision: Precision) -> Any:

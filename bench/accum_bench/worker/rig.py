@@ -21,10 +21,10 @@ from accum_bench.worker.stored_work import StoredWork
 from accum_bench.worker.text_work import TextWork
 from accum_bench.worker.work import Work
 from accum_bench.workloads.recipe import TextRecipe
-from accum_impls.verify.comparison import Distance
-from accum_impls.verify.float64 import float64_copy
-from accum_impls.verify.precision import Precision
-from accum_impls.verify.tensor_hooks import refuse_shared_state
+from accum_impls.verify._comparison import Distance
+from accum_impls.verify._model.float64 import float64_copy
+from accum_impls.verify._model.tensor_hooks import refuse_shared_state
+from accum_impls.verify._precision import Precision
 
 Value = TypeVar("Value")
 

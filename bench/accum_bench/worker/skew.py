@@ -9,9 +9,9 @@ from accum_bench.schema import Record, SkewPoint
 from accum_bench.worker.entrants import Entrant
 from accum_bench.worker.rig import Rig
 from accum_bench.worker.text_work import TextWork
-from accum_impls.verify.comparison import distance
-from accum_impls.verify.oracle import oracle_of
-from accum_impls.verify.precision import gradient_left_by
+from accum_impls.verify._comparison import distance
+from accum_impls.verify._oracle import oracle_of
+from accum_impls.verify._precision import gradient_left_by
 
 _PROMPT_TOKENS = 8
 _MOST_TARGETS = 32

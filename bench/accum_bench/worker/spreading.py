@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from accum_bench.schema import Parallel
-from accum_impls.verify.float64 import repeated_blocks
+from accum_impls.verify._model.float64 import repeated_blocks
 
 
 def spread(model: nn.Module, parallel: Parallel, nodes: int) -> nn.Module:

@@ -17,13 +17,13 @@ from accum_bench.workloads import parts
 from accum_bench.workloads.recipe import StoredRecipe
 from accum_bench.workloads.storing import attention_mask_of, counts_by_row
 from accum_impls import Objective, WholeBatchObjective
-from accum_impls.batches import row_count, take_rows
-from accum_impls.verify.calling import counts_in, sums_in
-from accum_impls.verify.copying import copy_of, copy_of_batch, tensors_in
-from accum_impls.verify.float64 import counting_in_float64, widened
-from accum_impls.verify.intercepting import Intercepting
-from accum_impls.verify.precision import Precision
-from accum_impls.verify.randomness import switch_off_dropout, without_dropout
+from accum_impls._batches.rows import row_count, take_rows
+from accum_impls.verify._model.copies import copy_of, copy_of_batch, tensors_in
+from accum_impls.verify._model.float64 import counting_in_float64, widened
+from accum_impls.verify._model.interception import Intercepting
+from accum_impls.verify._model.randomness import switch_off_dropout, without_dropout
+from accum_impls.verify._precision import Precision
+from accum_impls.verify._signatures import counts_in, sums_in
 
 
 class StoredRow(NamedTuple):

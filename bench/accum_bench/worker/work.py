@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from accum_bench.schema import Piece
-from accum_impls.verify.precision import Precision
+from accum_impls.verify._precision import Precision
 
 
 class Work(Protocol):

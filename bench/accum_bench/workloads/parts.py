@@ -12,8 +12,8 @@ from accum_bench.suite import BuiltinModel
 from accum_bench.user_code import load_function
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import Objective, WholeBatchObjective
-from accum_impls.verify.errors import quote
-from accum_impls.verify.randomness import reseed
+from accum_impls.verify._errors import quote
+from accum_impls.verify._model.randomness import reseed
 
 _DUE = "It has to return (model, batches, objective)."
 

@@ -17,9 +17,9 @@ from accum_bench.workloads.recipe import StoredRecipe, TextRecipe
 from accum_bench.workloads.regrouping import windows_from
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import Objective, split
-from accum_impls.verify.calling import counts_in
-from accum_impls.verify.copying import tensors_in
-from accum_impls.verify.errors import quote
+from accum_impls.verify._errors import quote
+from accum_impls.verify._model.copies import tensors_in
+from accum_impls.verify._signatures import counts_in
 
 Windows = dict[int, list[Any]]  # for each batch size
 

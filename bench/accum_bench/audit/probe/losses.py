@@ -16,9 +16,9 @@ from .position import frames_of_the_script, position
 from .precision import widened
 
 if TYPE_CHECKING:
-    from accum_impls import readings
+    from accum_impls._loss_graph import term_weights
 else:  # the auditor copies it here, since the script's Python need not have accum_impls
-    from .library import readings
+    pass
 
 _WITH_TARGETS = (
     "mse_loss",
@@ -49,8 +49,8 @@ def read_terms(loss: Tensor) -> list[dict[str, Any]]:
     if type(loss) is not Tensor or loss.numel() != 1:
         return []
     try:
-        terms = readings.labelled_terms(loss)
-        found = readings.read(terms)
+        terms = term_weights.labelled_terms(loss)
+        found = term_weights.read(terms)
         names = _names_of_terms() if 1 < len(terms) <= _MOST_NAMED else {}
     except (RuntimeError, AttributeError):  # a freed graph, or a node that keeps other fields
         return []
@@ -66,7 +66,7 @@ def _names_of_terms() -> dict[Any, str]:
         for name, value in list(frame.f_locals.items()):
             if type(value) is Tensor and value.grad_fn is not None and not value.dim():
                 try:
-                    terms = readings.labelled_terms(value)
+                    terms = term_weights.labelled_terms(value)
                 except RuntimeError:  # of an earlier pass
                     continue
                 if len(terms) == 1:
@@ -88,7 +88,7 @@ def _reduce(original: Function, *args: Any, **kwargs: Any) -> Tensor:
     if _is_watched(result) and not result.dim() and not result.is_complex():
         items = argument(args, kwargs, 0, "input", None)
         if items.layout == torch.strided and not items.is_nested:
-            readings.label_reduction(result, original.__name__, items, _source())
+            term_weights.label_reduction(result, original.__name__, items, _source())
     return result
 
 
@@ -102,7 +102,7 @@ def _labelling(name: str, signature: inspect.Signature) -> Function:
             given = bound.arguments
             if given.get("size_average") is False:
                 given["reduction"] = "sum"
-            readings.label_loss(loss, name, given, _source())
+            term_weights.label_loss(loss, name, given, _source())
             if name not in _OTHERS:
                 on_gradient([loss], "targets", fingerprint([_targets(name, given)]))
         return loss

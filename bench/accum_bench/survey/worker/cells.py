@@ -13,9 +13,9 @@ from accum_bench.survey import catalogue
 from accum_bench.survey.worker.judging import columns_of, measure, name_cause
 from accum_bench.survey.worker.observing import Driver, FrameworkError, observe, rows_in
 from accum_bench.survey.worker.reference import Reference
-from accum_impls.verify.diagnosis.evidence import least_squares
-from accum_impls.verify.policy import is_usable_in_fp32
-from accum_impls.verify.sketch import sketch
+from accum_impls.verify._diagnosis.evidence import least_squares
+from accum_impls.verify._policy import is_usable_in_fp32
+from accum_impls.verify._sketch import sketch
 
 Fields = dict[str, Any]
 

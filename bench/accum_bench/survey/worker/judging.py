@@ -9,8 +9,8 @@ from torch.utils.data import default_collate
 from accum_bench.frameworks.setting import Batch, K
 from accum_bench.survey.worker.observing import Window
 from accum_bench.survey.worker.reference import Answer, Reference
-from accum_impls.verify.comparison import distance, ratio
-from accum_impls.verify.diagnosis.evidence import (
+from accum_impls.verify._comparison import distance, ratio
+from accum_impls.verify._diagnosis.evidence import (
     Column,
     combine,
     is_reweighted,
@@ -18,11 +18,11 @@ from accum_impls.verify.diagnosis.evidence import (
     right_weights,
     same,
 )
-from accum_impls.verify.diagnosis.weighing import Sample, name_weighting
-from accum_impls.verify.diagnosis.weightings import with_fixed_k
-from accum_impls.verify.faults import Finding
-from accum_impls.verify.policy import judge_in_fp32, tolerance_used
-from accum_impls.verify.sketch import sketch
+from accum_impls.verify._diagnosis.fit import Sample, name_weighting
+from accum_impls.verify._diagnosis.formulas import with_fixed_k
+from accum_impls.verify._faults import Finding
+from accum_impls.verify._policy import judge_in_fp32, tolerance_used
+from accum_impls.verify._sketch import sketch
 
 # fp32 gradients fit a weighting to about 1e-6, and the mildest fault is about 1e-2.
 _FIT = 1e-4

@@ -11,10 +11,10 @@ from torch.utils.data import default_collate
 from accum_bench.frameworks.setting import WIDTH, Batch, build_model, make_rows
 from accum_bench.survey.catalogue import HEADS
 from accum_bench.survey.worker.shrinking import tiny_settings
-from accum_impls.verify.comparison import Distance, distance
-from accum_impls.verify.float64 import float64_copy
-from accum_impls.verify.oracle import full_batch, oracle_of
-from accum_impls.verify.precision import Gradient
+from accum_impls.verify._comparison import Distance, distance
+from accum_impls.verify._model.float64 import float64_copy
+from accum_impls.verify._oracle import full_batch, oracle_of
+from accum_impls.verify._precision import Gradient
 
 _MOST_NUMBERS = 6_000_000
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from accum_bench.data.collating import Batch
-from accum_impls.objective import IGNORE_INDEX, Objective
+from accum_impls._objective import IGNORE_INDEX, Objective
 
 Terms = dict[str, Tensor]
 Losses = Callable[[nn.Module, Batch], Terms]

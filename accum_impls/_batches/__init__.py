@@ -1,0 +1,1 @@
+"""Rows out of nested batches, and where to cut them."""

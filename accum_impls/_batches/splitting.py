@@ -1,0 +1,116 @@
+"""Cutting a batch into micro-batches. Every row lands in exactly one."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from numbers import Integral
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from accum_impls._batches.grouping import groups_by_rank, groups_in_order
+from accum_impls._batches.rows import AmbiguousRowsError, Fields
+from accum_impls._batches.trimming import Padding, note_trim, trim_of
+
+Batch = TypeVar("Batch")
+Lengths = Sequence[int] | Tensor
+
+# What one more micro-batch costs on a CPU, in tokens, for models of 16M to 135M parameters.
+_PASS_COST_ON_CPU = 32
+
+
+def split(batch: Batch, rows: int) -> list[Batch]:
+    """Micro-batches of `rows` rows, in order; the last may be shorter. Tensors are views."""
+    _require_positive("rows", rows)
+    try:
+        fields = Fields(batch)
+    except AmbiguousRowsError as error:
+        if error.most_rows > rows:
+            raise
+        return [batch]  # however it is read, as a loader's short last batch can be
+    pieces = [fields.take(slice(start, start + rows)) for start in range(0, fields.rows, rows)]
+    for piece in pieces:
+        note_trim(piece, trim_of(batch))
+    return pieces
+
+
+def windows(loader: Iterable[Batch], k: int) -> Iterator[list[Batch]]:
+    """Lists of `k` batches, and a shorter one of those that are left. It reads no further ahead."""
+    _require_positive("k", k)
+    return _windows(iter(loader), k)
+
+
+def _windows(batches: Iterator[Batch], k: int) -> Iterator[list[Batch]]:
+    while window := list(islice(batches, k)):
+        yield window
+        if len(window) < k:  # some loaders start over when they are asked again
+            return
+
+
+def split_by_tokens(
+    batch: Batch,
+    max_tokens: int,
+    *,
+    lengths: Lengths | Callable[[Batch], Lengths] | None = None,
+    trim: Callable[[Batch, int], Batch] | None = None,
+    rank: int = 0,
+    ranks: int = 1,
+) -> list[Batch]:
+    """Micro-batches of rows of similar length, each at most `max_tokens` with its padding.
+
+    A row longer than that goes alone. Lengths come from `attention_mask`, and trailing padding is
+    cut where no field has anything in those columns. For other batches give `lengths`, one per
+    row, and `trim(micro_batch, length)`. With `ranks`, each rank passes the same whole batch and
+    gets its share, which is as much work as any other's.
+    """
+    _require_positive("max_tokens", max_tokens)
+    _require_positive("ranks", ranks)
+    if rank not in range(ranks):
+        raise ValueError(f"rank must be from 0 to {ranks - 1}, one below ranks, not {rank!r}.")
+    fields, group = Fields(batch), groups_by_rank
+    given = lengths(batch) if callable(lengths) else lengths
+    if given is not None and len(given) != fields.rows:
+        raise ValueError(f"Got {len(given)} lengths for a batch of {fields.rows} rows.")
+    if trim is None:
+        padding = Padding(batch, fields)
+        given = _lengths_to_keep(padding, padding.lengths if given is None else given)
+        # Images, for one, can be a flat list that is only as long as the batch by chance.
+        group = groups_in_order if padding.has_other_matrices else group
+    elif given is None:
+        given = Padding(batch, fields).lengths
+
+    def take(rows: list[int]) -> Batch:
+        length = max(widths[row] for row in rows)
+        return padding.take(rows, length) if trim is None else trim(fields.take(rows), length)
+
+    # A model cannot run on zero columns, and under DDP every rank has to run it.
+    widths = [max(length, 1) for length in torch.as_tensor(given).long().tolist()]
+    groups = group(widths, max_tokens, _pass_cost(max_tokens), ranks)[rank]
+    return [take(sorted(rows)) for rows in groups]
+
+
+def _lengths_to_keep(padding: Padding, lengths: Lengths) -> Lengths:
+    if padding.obstacle is None:
+        return lengths
+    warnings.warn(
+        f"split_by_tokens keeps the padding, since {padding.obstacle} is as wide as the mask but "
+        "does not end where the rows do. If it has one entry a token, set it to 0 on padding or "
+        "pass trim=.",
+        stacklevel=3,
+    )
+    return [padding.width] * len(lengths)
+
+
+def _pass_cost(max_tokens: int) -> int:
+    # A loader's worker cannot see that its parent has initialised CUDA.
+    is_for_a_gpu = torch.cuda.is_available() if get_worker_info() else torch.cuda.is_initialized()
+    if is_for_a_gpu:  # it often waits for the host, whatever a pass holds
+        return max_tokens
+    return min(_PASS_COST_ON_CPU, max_tokens // 16)  # a small budget says that tokens are dear
+
+
+def _require_positive(name: str, value: int) -> None:
+    if not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")

@@ -1,0 +1,1 @@
+"""What the strategies share: counts, weights, ranks and the ways to call a strategy."""

@@ -1,0 +1,40 @@
+"""The objective, whose sum and count are those of the model's own loss."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from accum_impls._lm.labels import count_targets
+from accum_impls._lm.passes import Options, summed_loss
+from accum_impls._objective import Objective
+
+
+def causal_lm(
+    chunked_head: bool = False,
+    *,
+    count: Callable[[Any], Tensor | float] | None = None,
+    per_micro_batch_statistics: bool = False,
+) -> Objective:
+    """The objective of a transformers-style causal language model.
+
+    A batch is a mapping of the model's inputs and unshifted `labels`, with -100 where there is no
+    target. It may stay on the CPU. The loss is the model's own, or else the next token's
+    cross-entropy. What it was divided by is read off each pass.
+
+    Args:
+        chunked_head: Compute logits for supervised positions only, a chunk at a time. A model that
+            needs them all gets them, with one warning.
+        count: The denominator of the model's loss, where that is not the number of next-token
+            targets. Only a loop of your own, or `verify.check`, needs it.
+        per_micro_batch_statistics: Accept a loss that cannot add up to the full batch's, such as a
+            router's balance loss. Each micro-batch then has its own, weighted by its count.
+
+    Its loss raises a ValueError, with the cause, where the gradient would not be the full batch's.
+    """
+    options = Options(chunked_head, count or count_targets, per_micro_batch_statistics)
+
+    def loss(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+        return summed_loss(model, batch, options)
+
+    return Objective(loss, options.count)

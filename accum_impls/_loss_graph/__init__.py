@@ -1,0 +1,1 @@
+"""A loss's terms, counts and weights, read off its autograd graph. The audit's probe gets a copy."""

@@ -1,5 +1,0 @@
-"""The objective of a transformers-style causal language model."""
-
-from accum_impls.language_model.objective import causal_lm
-
-__all__ = ["causal_lm"]
