@@ -92,7 +92,7 @@ def micro(session: nox.Session) -> None:
 def calibrate(session: nox.Session) -> None:
     """Measure the verifier's false alarms and catches, and write a report under results/."""
     _install(session)
-    session.run("python", "-m", "accum_bench.calibration", *session.posargs)
+    session.run("python", "-m", "studies.calibration", *session.posargs)
 
 
 @nox.session

@@ -1,17 +1,16 @@
 """The Python examples run, and the links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
-from accum_bench.data.collating import collate
+from accum_bench.data.collate import collate
 from accum_bench.data.rows import Row
-from accum_bench.suite import BuiltinModel, load_suite
+from accum_bench.suites.suite import BuiltinModel, load_suite
 from accum_bench.workloads.transformer import Transformer
+from tests import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [
     *sorted(ROOT.glob("*.md")),
     *sorted(ROOT.glob("docs/*.md")),

@@ -4,15 +4,15 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from accum_bench.launch import torchrun_environment
+from accum_bench.run.launch import torchrun_environment
 from accum_impls import Objective, split, token_normalized, verify
 from accum_impls._core.terms import mean_loss
+from tests import ROOT
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def assert_the_loss_falls(output):

@@ -43,7 +43,7 @@ def blaming(what: str, advice: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         place = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        if type(error) is ValueError and place.is_relative_to(_LIBRARY / "language_model"):
+        if type(error) is ValueError and place.is_relative_to(_LIBRARY / "_lm"):
             raise UnusableError(f"causal_lm() refuses this model or batch: {error}") from error
         raise UnusableError(f"{what} raised {quote(error)}{advice}") from error
 

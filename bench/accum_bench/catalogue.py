@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from accum_bench.schema import Piece
+from accum_bench.results.schema import Piece
 
 FULL_BATCH = "full_batch"
 GRAD_CACHED = "grad_cached"

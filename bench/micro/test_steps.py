@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from accum_bench.catalogue import CATALOGUE, takes
-from accum_bench.data.collating import collate
+from accum_bench.data.collate import collate
 from accum_bench.measure.clock import synchronize
-from accum_bench.suite import load_suite
-from accum_bench.worker.entrants import Entrant
-from accum_bench.worker.text_work import TextWork
+from accum_bench.run.worker.strategies import Entrant
+from accum_bench.suites.suite import load_suite
 from accum_bench.workloads.prepare import prepare_workloads
+from accum_bench.workloads.runtime.text import TextWork
 from accum_bench.workloads.transformer import Transformer
 from accum_impls import split, split_by_tokens
 

@@ -6,13 +6,12 @@ import pandas as pd
 import pytest
 import torch
 
-from accum_bench.calibration import loops, specimens
-from accum_bench.data.collating import collate
+from accum_bench.data.collate import collate
 from accum_bench.data.rows import Row
-from accum_bench.frameworks.setting import loader_of, weights_of
-from accum_bench.peers import standings, trials
+from accum_bench.frameworks.harness import loader_of, weights_of
+from accum_bench.peers import summary, trials
 from accum_bench.peers.drivers import with_accum_impls
-from accum_bench.schema import Configuration
+from accum_bench.results.schema import Configuration
 from accum_bench.survey.worker import cells
 from accum_bench.survey.worker.reference import Reference
 from accum_bench.workloads.recipe import TextRecipe
@@ -20,6 +19,7 @@ from accum_impls import causal_lm, split
 from accum_impls.verify._comparison import compare
 from accum_impls.verify._policy import judge_two_runs
 from accum_impls.verify._precision import gradient_left_by
+from studies.calibration import loops, specimens
 from tests.bench.conftest import accum_bench
 from tests.support.classifier import checked
 from tests.support.pretrained import tiny_config, tiny_model
@@ -88,7 +88,7 @@ def test_peers(tmp_path, monkeypatch, by, verdict):
     configuration = Configuration(**own, batch=4, ranks=1, strategy="tuned", micro_batch=1)
     trial = trials.Trial(recipe, 1, 0, configuration, tmp_path)
     trials.compute_oracle(trial)
-    assert standings._verdict(trials.check(trial)) == verdict
+    assert summary._verdict(trials.check(trial)) == verdict
 
 
 @pytest.mark.parametrize(("by", "verdict"), VERDICTS.items())

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from accum_bench.worker.__main__ import main
-from accum_bench.worker.entrants import STRATEGIES
+from accum_bench.run.worker.__main__ import main
+from accum_bench.run.worker.strategies import STRATEGIES
 
 
 def _break(name, how):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import strategies as st
 
-from accum_bench.worker.spreading import spread
+from accum_bench.run.worker.parallelize import spread
 from accum_impls import causal_lm, fused, split_by_tokens
 from accum_impls.verify._cases.toy_model import make_batch
 from accum_impls.verify._comparison import distance

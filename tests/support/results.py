@@ -1,7 +1,7 @@
 """Made-up results with known figures, for testing the report without a launch."""
 
-from accum_bench import store
-from accum_bench.schema import (
+from accum_bench.results import store
+from accum_bench.results.schema import (
     Configuration,
     Environment,
     Footer,

@@ -13,7 +13,7 @@ from accum_bench.audit.probe.settings import Settings
 
 _PROBE = Path(__file__).with_name("probe")
 _LIBRARY = Path(importlib.util.find_spec("accum_impls").origin).parent  # type: ignore
-_FROM_THE_LIBRARY = ("graph.py", "reductions.py", "readings.py")
+_NO_CACHE = shutil.ignore_patterns("__pycache__")
 _TURNED_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -36,11 +36,9 @@ def prepare(settings: Settings) -> dict[str, str]:
     (folder / names.SETTINGS_FILE).write_text(json.dumps(asdict(settings)), encoding="utf-8")
     site = folder.parent / "site"
     if not site.exists():
-        shutil.copytree(_PROBE, site / "_accum_probe", ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(_PROBE, site / "_accum_probe", ignore=_NO_CACHE)
         shutil.copyfile(_PROBE / "bootstrap.py", site / "sitecustomize.py")
-        (site / "_accum_probe/library").mkdir()
-        for name in _FROM_THE_LIBRARY:
-            shutil.copy(_LIBRARY / name, site / "_accum_probe/library")
+        shutil.copytree(_LIBRARY / "_loss_graph", site / "_accum_probe/library", ignore=_NO_CACHE)
         compileall.compile_dir(site, quiet=2)
     scratch = folder / names.TEMPORARY
     return {

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from accum_bench.audit.attempts import Attempt
-from accum_bench.audit.concluding import Conclusion, passed
-from accum_bench.audit.running import ScriptError
+from accum_bench.audit.analysis.conclusion import Conclusion, passed
+from accum_bench.audit.attempt import Attempt
+from accum_bench.audit.runner import ScriptError
 from accum_impls.verify._faults import Finding
 from accum_impls.verify._verdict import verdict_of
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from accum_bench.cli.data_options import data
+from accum_bench.cli.data import data
 from accum_bench.cli.options import (
     CompletionColumn,
     JsonFile,
@@ -19,9 +19,9 @@ from accum_bench.cli.options import (
     columns,
     option,
 )
-from accum_bench.cli.peers_options import peers
-from accum_bench.cli.run_options import run
-from accum_bench.cli.survey_options import survey
+from accum_bench.cli.peers import peers
+from accum_bench.cli.run import run
+from accum_bench.cli.survey import survey
 from accum_bench.errors import refusing
 
 app = typer.Typer(
@@ -70,7 +70,7 @@ def verify(
     json_file: JsonFile = None,
 ) -> None:
     """Check a strategy on generated cases. If it fails, say why."""
-    from accum_bench.cli.verify import Request, verify_strategy
+    from accum_bench.verify.command import Request, verify_strategy
 
     request = Request(
         strategy=strategy,
@@ -117,8 +117,8 @@ def audit(
     json_file: JsonFile = None,
 ) -> None:
     """Check an unmodified script. It is run as one full batch and as an accumulated one."""
-    from accum_bench.audit.request import Request
-    from accum_bench.cli.audit import audit_script
+    from accum_bench.audit.command import audit_script
+    from accum_bench.audit.options import Request
 
     request = Request(
         command or [], batch, micro_batch, reference_micro_batch, ranks, steps, timeout
@@ -153,7 +153,7 @@ def plan(
     json_file: JsonFile = None,
 ) -> None:
     """Find the fastest exact split of a batch that fits in memory."""
-    from accum_bench.cli.plan import plan_split
+    from accum_bench.run.plan.command import plan_split
 
     options = {
         "batch": batch,
@@ -178,8 +178,8 @@ def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder with results.jsonl.")],
 ) -> None:
     """Draw a report again from its stored results."""
-    from accum_bench.cli.display import print_report
-    from accum_bench.cli.redraw import redraw
+    from accum_bench.cli.report import redraw
+    from accum_bench.output.terminal import print_report
 
     print_report(redraw(folder), folder)
 
@@ -193,7 +193,7 @@ def compare(
     ] = 10,
 ) -> None:
     """Find worse verdicts, speed or memory. Exit with 1 on any, and with 3 if it cannot tell."""
-    from accum_bench.cli.compare import compare_folders
+    from accum_bench.compare.command import compare_folders
 
     raise typer.Exit(compare_folders(old, new, threshold))
 
@@ -204,7 +204,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale has no × or ÷
     with refusing("accum-bench"):
         if "--resume" in sys.argv and sys.argv[1] in ("run", "peers", "survey"):
-            from accum_bench.cli.folder import with_stored_options
+            from accum_bench.output.folder import with_stored_options
 
             sys.argv[1:] = with_stored_options(sys.argv[1:])
         app(prog_name="accum-bench")

@@ -1,135 +1,51 @@
-"""accum-bench data."""
+"""The options of accum-bench data."""
 
-import sys
-import time
-from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from accum_bench.cli.answer import require_writable, write_json
-from accum_bench.data import census
-from accum_bench.data.corpus import Corpus
-from accum_bench.data.examples import Chat, Sample
-from accum_bench.data.formats import format_of
-from accum_bench.data.reading import read_corpus, samples_in
-from accum_bench.data.rows import Row, encode
-from accum_bench.data.shapes import Shape
-from accum_bench.data.tokenizer import TOKENIZER_EXAMPLES, Tokenizer
-from accum_bench.data.values import plain_name
-from accum_bench.report.wording import plural
-from accum_bench.suite import load_suite
-from accum_bench.workloads.huggingface import locate
-from accum_bench.workloads.prepare import tokenizer_for
+import typer
 
-_BAR = 40
-_QUIET_S = 10
-_LONGEST_DRAWN = 8192  # tokens of a row that count for padding and skew, when none is cut
+from accum_bench.cli.options import (
+    CompletionColumn,
+    JsonFile,
+    MessagesColumn,
+    PromptColumns,
+    TextColumn,
+    columns,
+    option,
+)
 
 
-def describe_file(path: Path, overrides: dict[str, Any], json_file: Path | None) -> None:
-    require_writable(json_file)
-    suite = load_suite("default", overrides)
-    limit = suite.max_length[0] if "max_length" in overrides else sys.maxsize
-    drawn_limit = min(limit, _LONGEST_DRAWN)
-    corpus = read_corpus(path, suite.columns, TOKENIZER_EXAMPLES, drawn_limit)
+def data(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet, Arrow, text or a folder."
+        ),
+    ],
+    tokenizer: Annotated[
+        str | None, option("SOURCE", "A hub name or a folder. Left out: a built-in one.")
+    ] = None,
+    prompt_column: PromptColumns = None,
+    completion_column: CompletionColumn = None,
+    text_column: TextColumn = None,
+    messages_column: MessagesColumn = None,
+    max_length: Annotated[
+        int | None, option("TOKENS", "Longer rows are cut. Left out: none is.")
+    ] = None,
+    batch: Annotated[int, option("ROWS", "Rows in a step. Left out: 32.")] = 32,
+    micro_batch: Annotated[int, option("ROWS", "Rows in a micro-batch. Left out: 4.")] = 4,
+    json_file: JsonFile = None,
+) -> None:
+    """Show how a data file is read, its padding and naive's weights."""
+    from accum_bench.data_summary.command import describe_file
 
-    source = locate(suite.tokenizer[0], "--tokenizer") if suite.tokenizer else None
-    tokenizer = tokenizer_for(source, corpus, suite.builtin_model.vocabulary)
-    samples = _with_progress(samples_in(path, suite.columns), corpus.rows_read)
-    totals = census.count_all(samples, tokenizer, limit)
-    _print_reading(corpus, tokenizer, is_builtin=source is None)
-    _print_totals(totals, limit)
-    answer: dict[str, Any] = {k: v for k, v in vars(totals).items() if k != "lengths"}
-    answer["unused_columns"] = [*(corpus.findings.unused | tokenizer.unused)]
-    answer["files"] = [str(file) for file in corpus.findings.files]
-    if rows_drawn := encode(corpus.sample, tokenizer, drawn_limit, len(corpus.sample)).rows:
-        answer |= _print_windows(rows_drawn, suite.sweep.batch[0], suite.sweep.micro_batch[0])
-    write_json(json_file, answer)
-
-
-def _with_progress(samples: Iterator[Sample], total: int) -> Iterator[Sample]:
-    last = time.monotonic()
-    for number, sample in enumerate(samples):
-        if time.monotonic() - last > _QUIET_S:
-            last = time.monotonic()
-            print(f"Tokenized {number:,} of {total:,} rows", file=sys.stderr, flush=True)
-        yield sample
-
-
-def _print_reading(corpus: Corpus, tokenizer: Tokenizer, is_builtin: bool) -> None:
-    found = corpus.findings
-    formats = " and ".join(dict.fromkeys(map(format_of, found.files)))
-    if len(found.files) > 1 or found.files[0].name != corpus.name:
-        formats = f"{plural(len(found.files), 'file')} of {formats}"
-    print(f"{corpus.name}: {formats}, {plural(corpus.rows_read, 'row')}")
-    unused = set(map(plain_name, found.unused | tokenizer.unused))
-    for shape, rows in found.shapes.items():
-        print(f"  {plural(rows, 'row')}: {_in_words(shape, unused)}")
-    if any(isinstance(each, Chat) for each in corpus.sample):
-        how = "its chat template" if tokenizer.has_template else "turns written as 'role: text'"
-        print(f"  tokenizer: {tokenizer.name}, with {how}")
-    elif any(shape.kind != "tokens" for shape in found.shapes):
-        print(f"  tokenizer: {tokenizer.name}")
-    for remark in corpus.remarks(tokenizer.unused):
-        print(f"  {remark}")
-    largest, place = found.largest_id
-    if largest >= tokenizer.size and not is_builtin:
-        print(f"  {place}: the id {largest} is past the tokenizer's {tokenizer.size:,} ids.")
-
-
-def _in_words(shape: Shape, unused: Container[str]) -> str:
-    *prompts, last = shape.required
-    optional = [name for name in shape.optional if name not in unused]
-    if shape.kind == "chat":
-        words = f"a chat in {last}, of which the assistant is supervised"
-    elif shape.kind == "tokens":
-        words = "ready input_ids" if optional else "ready input_ids, supervised whole"
-    elif prompts:
-        prompts += [name for name in optional if name in ("input", "context")]
-        words = f"{' and '.join(prompts)} as the prompt; {last} is supervised"
-    elif "rejected" in shape.optional:
-        words = f"{last} is supervised from where rejected differs"
-    else:
-        words = f"{last} is supervised whole"
-    others = [name for name in optional if name not in prompts]
-    return f"{words}, with {', '.join(others)}" if others else words
-
-
-def _print_totals(totals: census.Totals, limit: int) -> None:
-    print(f"\n{plural(totals.tokens, 'token')}, {totals.supervised_tokens:,} of them supervised")
-    if limit < sys.maxsize:
-        print(f"{plural(totals.rows_truncated, 'row')} truncated at {limit:,} tokens")
-    if unwanted := totals.rows_unwanted:
-        print(f"{plural(unwanted, 'row')} skipped for a label or weight of 0 or false")
-    print(f"{plural(totals.rows_skipped - unwanted, 'row')} skipped for having no target")
-    if totals.lengths:
-        bins = census.histogram(totals.lengths)
-        fullest = max(rows for _, _, rows in bins)
-        print(f"\n{'tokens':>15} {'rows':>10}")
-        for low, high, rows in bins:
-            span = f"{low:,} to {high:,}"
-            print(f"{span:>15} {rows:>10,} {'#' * -(-_BAR * rows // fullest)}".rstrip())
-
-
-def _print_windows(rows: list[Row], batch: int, micro_batch: int) -> dict[str, float]:
-    whole = len(rows) - len(rows) % batch or len(rows)
-    windows = [rows[start : start + batch] for start in range(0, whole, batch)]
-    budget = micro_batch * max(len(row.ids) for row in rows)
-    fixed = census.padding_of_fixed_sizes(windows, micro_batch)
-    weights = census.naive_weights(windows, micro_batch)
-    (lightest, _), (heaviest, _) = min(weights), max(weights)
-    moved = sum(abs(weight - 1) * n for weight, n in weights) / (2 * sum(n for _, n in weights))
-    print(
-        f"\nIn {plural(len(windows), 'random window')} of "
-        f"{plural(len(windows[0]), 'row')}, with micro-batches of {micro_batch}:\n"
-        f"  Padding wastes {fixed:.0%} of the positions, or "
-        f"{census.padding_by_tokens(windows, budget):.0%} with split_by_tokens(batch, {budget})."
-    )
-    if lightest == heaviest:
-        print("  naive weights all tokens alike, since the micro-batches' counts are equal.")
-    else:
-        print(
-            f"  naive gives a token {lightest:.2f} to {heaviest:.2f} times its due weight, and "
-            f"puts {moved:.1%} of all weight on the wrong tokens."
-        )
-    return {"padding_waste": fixed, "naive_misplaced_weight": moved}
+    options = {
+        "tokenizer": tokenizer,
+        **columns(prompt_column, completion_column, text_column, messages_column),
+        "max_length": max_length,
+        "batch": batch,
+        "micro_batch": micro_batch,
+    }
+    overrides = {name: value for name, value in options.items() if value not in (None, [])}
+    describe_file(file.expanduser(), overrides, json_file)

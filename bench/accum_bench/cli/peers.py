@@ -1,135 +1,66 @@
-"""accum-bench peers."""
+"""The options of accum-bench peers."""
 
-import importlib.util
-import re
-import tempfile
-import time
-from importlib import metadata, resources
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from accum_bench import machine, store
-from accum_bench.cli.folder import Output, stamp
-from accum_bench.errors import ExitStatus, InputError, unknown
-from accum_bench.peers.entrants import ENTRANTS, LEVERS, TUNED
-from accum_bench.schema import Configuration, Device, Footer, Header
-from accum_bench.suite import Suite, load_suite
+import typer
 
-_MODELS = ("small", "135m")
-
-
-def race_peers(
-    overrides: dict[str, Any], entrants: list[str], device_name: str, output: Output
-) -> ExitStatus:
-    started, entrants = time.monotonic(), list(dict.fromkeys(entrants or ENTRANTS))
-    suite = _suite(overrides)
-    frameworks = _installed(entrants)
-    output.require_usable()
-    out = output.folder
-
-    from accum_bench.cli.display import ProgressDisplay, print_report
-    from accum_bench.peers.page import write_report
-    from accum_bench.peers.plots import PLOT_FILES
-    from accum_bench.peers.race import Race
-    from accum_bench.report.wording import describe_data, describe_model
-    from accum_bench.workloads.prepare import prepare_workloads
-    from accum_bench.workloads.provenance import sources_of
-    from accum_bench.workloads.recipe import TextRecipe
-
-    (device,), gpus = machine.choose_devices([device_name])
-    display = ProgressDisplay()
-    with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
-        (prepared,) = prepare_workloads(suite, Path(folder), display.say)
-        workload, recipe = prepared.workload, prepared.recipe
-        assert isinstance(recipe, TextRecipe)
-        sources = sources_of({workload.name: recipe}, packages=frameworks)
-        environment = machine.describe(gpus[:1])
-        header = Header(
-            kind="peers",
-            **stamp(),
-            suite="peers",
-            steps=suite.steps,
-            repeats=suite.repeats,
-            environment=environment.model_copy(
-                update={"versions": environment.versions | frameworks}
-            ),
-            workloads=[workload],
-            configurations=_configurations(suite, entrants, workload.name, device),
-            sources=sources.all,
-        )
-        output.begin(header, PLOT_FILES)
-        display.say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
-        race = Race(store.load(out), recipe, out, Path(folder), suite.timeout, display, sources)
-        with display:
-            if stopped := output.fill(race.run, display.say):
-                return stopped
-    store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
-    report = write_report(out)
-    print_report(report, out)
-    status, reason = report.outcome
-    if reason:
-        display.say(f"accum-bench: {reason}")
-    return status
+from accum_bench.cli.options import (
+    CompletionColumn,
+    MessagesColumn,
+    Names,
+    Numbers,
+    PromptColumns,
+    Resume,
+    TextColumn,
+    columns,
+    option,
+)
 
 
-def _suite(overrides: dict[str, Any]) -> Suite:
-    if (model := overrides.get("model", _MODELS[0])).lower() in _MODELS:
-        model = str(resources.files("accum_bench.peers") / "models" / f"{model.lower()}.json")
-    suite = load_suite("peers", overrides | {"model": model})
-    (batch,), (limit, *others) = suite.sweep.batch, suite.sweep.micro_batch
-    for size in [limit, *others] if "micro_batch" in overrides else [limit]:
-        if batch % size:
-            raise InputError(
-                f"The frameworks need micro-batches of one size, and {size} does not divide "
-                f"{batch}. Change --micro-batch or --batch."
-            )
-    if suite.sweep.precision == ["fp16"]:
-        raise InputError("--precision is fp32 or bf16 here: in fp16 each would skip other steps.")
-    return suite
+def peers(
+    out: Annotated[
+        Path | None, option("DIR", "A new or empty folder. Left out: one under results/.")
+    ] = None,
+    resume: Resume = False,
+    model: Annotated[
+        str | None, option("SOURCE", "small, 135m, or as for run. Left out: small.")
+    ] = None,
+    tokenizer: Annotated[str | None, option("SOURCE", "As for run.")] = None,
+    data: Annotated[str | None, option("FILE", "As for run.")] = None,
+    entrant: Annotated[Names, option("NAME", "Only these; can be repeated.")] = None,
+    micro_batch: Annotated[
+        Numbers, option("ROWS", "The limit for all, then other sizes to try. Left out: 4, 2, 8.")
+    ] = None,
+    batch: Annotated[int | None, option("ROWS", "Rows in a step. Left out: 32.")] = None,
+    prompt_column: PromptColumns = None,
+    completion_column: CompletionColumn = None,
+    text_column: TextColumn = None,
+    messages_column: MessagesColumn = None,
+    max_length: Annotated[int | None, option("TOKENS", "Left out: 256.")] = None,
+    precision: Annotated[str | None, option("NAME", "fp32 or bf16. Left out: fp32.")] = None,
+    device: Annotated[str, option("NAME", "auto, cpu or cuda.")] = "auto",
+    steps: Annotated[int | None, option("N", "Steps in the timed epoch. Left out: 2.")] = None,
+    repeats: Annotated[int | None, option("N", "Rounds. Left out: 4.")] = None,
+    timeout: Annotated[float | None, option("SECONDS", "The limit for one turn.")] = None,
+) -> None:
+    """Time Trainer, TRL, Accelerate and Lightning beside ours."""
+    from accum_bench.output.folder import Output
+    from accum_bench.peers.command import race_peers
 
-
-def _installed(entrants: list[str]) -> dict[str, str]:
-    """The versions of the frameworks that these entrants need."""
-    for name in entrants:
-        if name not in ENTRANTS:
-            raise InputError(f"--entrant: {unknown('entrant', name, ENTRANTS)}")
-    peers = [ENTRANTS[name].framework for name in entrants if ENTRANTS[name].is_peer]
-    for package in ("transformers", *peers):
-        if importlib.util.find_spec(package) is None:
-            raise InputError(f'{package} is missing: run pip install "accum-bench[frameworks]".')
-    for name in entrants:
-        for package, least in ENTRANTS[name].least_releases.items():
-            version = metadata.version(package)
-            if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
-                floor = f"{package}>={least[0]}.{least[1]}"
-                raise InputError(
-                    f"The entrant {name} needs {floor}, and this is {version}. Run pip install "
-                    f'"{floor}", or choose others with --entrant.'
-                )
-    return {package: metadata.version(package) for package in peers}
-
-
-def _configurations(
-    suite: Suite, entrants: list[str], workload: str, device: Device
-) -> list[Configuration]:
-    (batch,), (precision,), sizes = (
-        suite.sweep.batch,
-        suite.sweep.precision,
-        suite.sweep.micro_batch,
-    )
-    return [
-        Configuration(
-            workload=workload,
-            device=device,
-            precision=precision,
-            batch=batch,
-            ranks=1,
-            parallel="none",
-            strategy=name,
-            micro_batch=size,
-            timed=True,
-        )
-        for name in entrants
-        for size in (sizes[:1] if name in LEVERS and name != TUNED else sizes)
-        if batch % size == 0
-    ]
+    options = {
+        "model": model,
+        "tokenizer": tokenizer,
+        "data": data,
+        **columns(prompt_column, completion_column, text_column, messages_column),
+        "micro_batch": micro_batch,
+        "batch": batch,
+        "max_length": max_length,
+        "precision": precision,
+        "steps": steps,
+        "repeats": repeats,
+        "timeout": timeout,
+    }
+    overrides = {name: value for name, value in options.items() if value not in (None, [])}
+    output = Output.chosen(out, resume, "peers-")
+    raise typer.Exit(race_peers(overrides, entrant or [], device, output))

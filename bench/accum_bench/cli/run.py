@@ -1,155 +1,158 @@
-"""accum-bench run."""
+"""The options of accum-bench run."""
 
-import sys
-import tempfile
-import time
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from accum_bench import machine, store
-from accum_bench.catalogue import is_users_own
-from accum_bench.cli.folder import Output, stamp
-from accum_bench.convoy import Convoy
-from accum_bench.errors import ExitStatus, InputError
-from accum_bench.lineup import line_up
-from accum_bench.nodes import NodeLostError, Nodes, joining
-from accum_bench.rendezvous import Rendezvous
-from accum_bench.schema import Footer, Header
-from accum_bench.sources import Sources
-from accum_bench.suite import load_suite
-from accum_bench.sweep import Sweep
-from accum_bench.workloads.recipe import Recipe
+import typer
 
-_LEAST_WAIT_S = 120  # a short --timeout is meant for steps, not for nodes to start
-
-
-@dataclass(frozen=True)
-class Request:
-    suite: str | None
-    overrides: dict[str, Any]
-    devices: list[str]
-    output: Output
-    metric_lines: bool = False
-    rendezvous: Rendezvous = field(default_factory=Rendezvous)
-    times_anyway: bool = False
+from accum_bench.cli.options import (
+    CompletionColumn,
+    MessagesColumn,
+    Names,
+    Numbers,
+    PromptColumns,
+    Resume,
+    TextColumn,
+    columns,
+    option,
+)
+from accum_bench.errors import InputError
+from accum_bench.process.rendezvous import Rendezvous
 
 
-def run_suite(request: Request) -> ExitStatus:
-    started, count = time.monotonic(), request.rendezvous.nnodes
-    # A typo is answered before torch is imported, and before any node waits.
-    suite = load_suite(request.suite or "default", request.overrides)
-    if "ranks" in request.overrides and max(suite.sweep.ranks) < count:
-        raise InputError(f"--ranks counts all nodes, so {count} nodes need at least {count}.")
-    try:
-        with (
-            joining(request.rendezvous, max(suite.timeout, _LEAST_WAIT_S), _say) as nodes,
-            tempfile.TemporaryDirectory(prefix="accum-bench-") as folder,
-        ):
-            if nodes.is_first:
-                request.output.require_usable()
-            header, recipes, sources = _prepare(request, nodes, Path(folder))
-            convoy = Convoy(nodes, header)
-            convoy.require_agreement()
-            if not nodes.is_first:
-                _say("Following the first node, which writes the report")
-                return convoy.follow(recipes)
-            status = _lead(request, header, recipes, sources, convoy, suite.timeout, started)
-            with suppress(NodeLostError):
-                convoy.finish(status)
-            return status
-    except NodeLostError as error:
-        _say(f"accum-bench: {error}")
-        return ExitStatus.LAUNCH_FAILED
+def _of_torchrun(
+    name: str, metavar: str, text: str = "As for torchrun."
+) -> typer.models.OptionInfo:
+    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
+    return typer.Option(*spellings, metavar=metavar, help=text, show_default=False)
 
 
-def _prepare(
-    request: Request, nodes: Nodes, folder: Path
-) -> tuple[Header, dict[str, Recipe], Sources]:
-    from accum_bench.user_code import load_own_strategy
-    from accum_bench.user_files import recorded
-    from accum_bench.workloads.prepare import prepare_workloads
-    from accum_bench.workloads.provenance import sources_of
+def run(
+    suite: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SUITE]", help="default, gpu or a TOML file. Left out: the one that fits."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, option("DIR", "A new or empty folder. Left out: one under results/.")
+    ] = None,
+    resume: Resume = False,
+    strategy: Annotated[
+        Names,
+        option(
+            "NAME",
+            "naive, no_sync, loss_scaled, token_normalized, fused, tuned, grad_cached, undivided, "
+            "full_batch or file.py:function.",
+        ),
+    ] = None,
+    workload: Annotated[
+        Names,
+        option(
+            "NAME",
+            "ppo, ilql, class_weights, contrastive or file.py:function. Left out: a causal "
+            "language model.",
+        ),
+    ] = None,
+    micro_batch: Annotated[
+        Numbers, option("ROWS", "Rows in a micro-batch; tuned gets ROWS × max-length tokens.")
+    ] = None,
+    batch: Annotated[Numbers, option("ROWS", "Rows in a step, over all ranks.")] = None,
+    ranks: Annotated[Numbers, option("N", "Processes that torchrun starts, on all nodes.")] = None,
+    parallel: Annotated[Names, option("NAME", "ddp, fsdp2 or hsdp.")] = None,
+    sync: Annotated[
+        Names, option("WHEN", "On the last micro-batch or on each. Left out: last; sharded, both.")
+    ] = None,
+    precision: Annotated[Names, option("NAME", "fp32, bf16 or fp16 (with a GradScaler).")] = None,
+    device: Annotated[Names, option("NAME", "auto, cpu or cuda.")] = None,
+    model: Annotated[
+        Names, option("SOURCE", "A hub name, a folder, or a config.json for random weights.")
+    ] = None,
+    tokenizer: Annotated[
+        Names,
+        option("SOURCE", "A hub name or a folder. Left out: the model's, or a built-in one."),
+    ] = None,
+    data: Annotated[
+        Names, option("FILE", "See accum-bench data. Left out: Python's docstrings.")
+    ] = None,
+    prompt_column: PromptColumns = None,
+    completion_column: CompletionColumn = None,
+    text_column: TextColumn = None,
+    messages_column: MessagesColumn = None,
+    max_length: Annotated[Numbers, option("TOKENS", "Longer rows are cut.")] = None,
+    steps: Annotated[
+        int | None, option("N", "Timed steps of each configuration in a launch.")
+    ] = None,
+    repeats: Annotated[
+        int | None, option("N", "Fresh launches; intervals need at least 2.")
+    ] = None,
+    timeout: Annotated[
+        float | None, option("SECONDS", "The limit for one step or check. Left out: 900.")
+    ] = None,
+    metric_lines: Annotated[
+        bool, typer.Option("--metric-lines", help="Also print name=value; for a tuner to read.")
+    ] = False,
+    time_anyway: Annotated[
+        bool, typer.Option("--time-anyway", help="Also time what can get no verdict.")
+    ] = False,
+    nnodes: Annotated[int, _of_torchrun("nnodes", "N", "Run the command on each of N nodes.")] = 1,
+    nproc_per_node: Annotated[
+        int | None, _of_torchrun("nproc-per-node", "N", "Instead of --ranks.")
+    ] = None,
+    node_rank: Annotated[int | None, _of_torchrun("node-rank", "N", "0 writes the report.")] = None,
+    master_addr: Annotated[str | None, _of_torchrun("master-addr", "HOST")] = None,
+    master_port: Annotated[
+        int | None, _of_torchrun("master-port", "PORT", "The next port is used too.")
+    ] = None,
+    rdzv_backend: Annotated[
+        str | None, _of_torchrun("rdzv-backend", "NAME", "static or c10d.")
+    ] = None,
+    rdzv_endpoint: Annotated[str | None, _of_torchrun("rdzv-endpoint", "HOST:PORT")] = None,
+    rdzv_id: Annotated[str | None, _of_torchrun("rdzv-id", "NAME")] = None,
+    rdzv_conf: Annotated[str | None, _of_torchrun("rdzv-conf", "KEY=VALUE")] = None,
+    local_addr: Annotated[str | None, _of_torchrun("local-addr", "HOST")] = None,
+) -> None:
+    """Verify and measure strategies under torchrun, and write a report.
 
-    devices, gpus = machine.choose_devices(request.devices)
-    suite_name, overrides = request.suite or machine.fitting_suite(devices, gpus), request.overrides
-    suite = load_suite(suite_name, overrides)
-    if nodes.count > 1 and "ranks" not in overrides:
-        overrides = overrides | {"ranks": nodes.count * max(len(gpus), 1)}
-        suite = load_suite(suite_name, overrides)
-    suites = dict.fromkeys(devices, suite)
-    if "cuda" in suites:
-        suites["cuda"] = machine.fit_to_gpus(suite, gpus, set(overrides), nodes.count)
-    with recorded(folder) as recorder:
-        for name in filter(is_users_own, (name for each in suite.sweeps for name in each.strategy)):
-            load_own_strategy(name)
-        prepared = prepare_workloads(suite, folder, _say)
-    recipes = {each.workload.name: each.recipe for each in prepared}
-    sources = sources_of(recipes, recorder.take(Path.cwd()))
-    workloads = [each.workload for each in prepared]
-    header = Header(
-        **stamp(),
-        suite=Path(suite_name).name,
-        steps=suite.steps,
-        repeats=suite.repeats,
-        nodes=nodes.count,
-        environment=machine.describe(gpus),
-        workloads=workloads,
-        configurations=line_up(suites, workloads, nodes.count, "strategy" in overrides),
-        sources=sources.all,
+    Options override the suite. Repeat one to sweep its values.
+    """
+    from accum_bench.output.folder import Output
+    from accum_bench.run.command import Request, run_suite
+
+    if nproc_per_node is not None and ranks:
+        raise InputError("Give --ranks or --nproc-per-node, not both.")
+    options = {
+        "strategy": strategy,
+        "micro_batch": micro_batch,
+        "batch": batch,
+        "workload": workload,
+        "ranks": ranks if nproc_per_node is None else nnodes * nproc_per_node,
+        "sync": sync,
+        "parallel": parallel,
+        "precision": precision,
+        "model": model,
+        "tokenizer": tokenizer,
+        "data": data,
+        **columns(prompt_column, completion_column, text_column, messages_column),
+        "max_length": max_length,
+        "steps": steps,
+        "repeats": repeats,
+        "timeout": timeout,
+    }
+    overrides = {name: value for name, value in options.items() if value not in (None, [])}
+    rendezvous = Rendezvous(
+        nnodes=nnodes,
+        node_rank=node_rank,
+        master_addr=master_addr,
+        master_port=master_port,
+        rdzv_backend=rdzv_backend,
+        rdzv_endpoint=rdzv_endpoint,
+        rdzv_id=rdzv_id,
+        rdzv_conf=rdzv_conf,
+        local_addr=local_addr,
     )
-    return header, recipes, sources
-
-
-def _lead(
-    request: Request,
-    header: Header,
-    recipes: dict[str, Recipe],
-    sources: Sources,
-    convoy: Convoy,
-    timeout: float,
-    started: float,
-) -> ExitStatus:
-    from accum_bench.cli.display import ProgressDisplay, print_metric_lines, print_report
-    from accum_bench.report import write_report
-    from accum_bench.report.plots import PLOT_FILES
-    from accum_bench.report.wording import describe_data, describe_model, plural
-
-    out, display = request.output.folder, ProgressDisplay()
-    request.output.begin(header, PLOT_FILES)
-    for workload in header.workloads:
-        _say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
-    devices = " and ".join(dict.fromkeys(each.device for each in header.configurations))
-    size = plural(len(header.configurations), "configuration")
-    _say(f"Suite {header.suite} on {devices}: {size}, into {out}")
-    sweep = Sweep(
-        store.load(out),
-        recipes,
-        out,
-        timeout,
-        display,
-        convoy,
-        sources,
-        times_anyway=request.times_anyway,
+    output = Output.chosen(out, resume)
+    request = Request(
+        suite, overrides, device or ["auto"], output, metric_lines, rendezvous, time_anyway
     )
-    try:
-        with display:
-            if stopped := request.output.fill(sweep.run, display.say):
-                return stopped
-    except NodeLostError as error:
-        _say(f"{error} What was finished is stored. To go on, add --resume on the first node.")
-        return ExitStatus.LAUNCH_FAILED
-    store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
-    report = write_report(out)
-    print_report(report, out)
-    if request.metric_lines:
-        print_metric_lines(out)
-    status, reason = report.outcome
-    if reason:
-        _say(f"accum-bench: {reason}")
-    return status
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    raise typer.Exit(run_suite(request))

@@ -1,38 +1,46 @@
-"""accum-bench survey."""
+"""The options of accum-bench survey."""
 
-import time
-from functools import partial
+from pathlib import Path
+from typing import Annotated
 
-from accum_bench import store
-from accum_bench.cli.folder import Output, stamp
-from accum_bench.errors import ExitStatus, InputError
-from accum_bench.schema import Footer
-from accum_bench.survey import planning, records
+import typer
+
+from accum_bench.cli.options import Names, Numbers, Resume, option
 
 
-def survey_frameworks(request: planning.Request, output: Output, timeout: float) -> ExitStatus:
-    started = time.monotonic()
-    if not timeout > 0:
-        raise InputError("--timeout must be above 0.")
-    output.require_usable()
-    header, pythons = planning.plan(request, stamp())
-    sources = planning.sources_of(header, pythons)
-    header = header.model_copy(update={"sources": sources.all})
+def survey(
+    out: Annotated[
+        Path | None, option("DIR", "A new or empty folder. Left out: one under results/.")
+    ] = None,
+    resume: Resume = False,
+    framework: Annotated[
+        Names, option("NAME", "transformers, trl, accelerate, lightning, ignite or deepspeed.")
+    ] = None,
+    model: Annotated[
+        Names, option("NAME[:HEAD]", "A model type such as bert, a hub name or a folder.")
+    ] = None,
+    all_models: Annotated[
+        bool,
+        typer.Option(
+            "--all-models", help="All of transformers'; by default in Trainer, ragged, on 1 rank."
+        ),
+    ] = False,
+    scenario: Annotated[Names, option("NAME", "equal, ragged, short_window or masked.")] = None,
+    ranks: Annotated[Numbers, option("N", "1 or 2.")] = None,
+    environment: Annotated[
+        Names, option("FRAMEWORK=PYTHON", "Also survey a framework that another Python has.")
+    ] = None,
+    timeout: Annotated[float, option("SECONDS", "The limit for one cell. Left out: 120.")] = 120,
+) -> None:
+    """Check the installed frameworks' accumulation, on tiny models.
 
-    from accum_bench.cli.display import ProgressDisplay, print_report
-    from accum_bench.survey.launching import run_survey
-    from accum_bench.survey.page import further_files, write_report
+    Options narrow the survey, and can be repeated.
+    """
+    from accum_bench.output.folder import Output
+    from accum_bench.survey.command import survey_frameworks
+    from accum_bench.survey.options import Request
 
-    output.begin(header, further_files(header))
-    out, display = output.folder, ProgressDisplay()
-    with display:
-        work = partial(run_survey, records.load(out), pythons, out, timeout, display, sources)
-        if stopped := output.fill(work, display.say):
-            return stopped
-    store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
-    report = write_report(out)
-    print_report(report, out)
-    status, reason = report.outcome
-    if reason:
-        display.say(f"accum-bench: {reason}")
-    return status
+    request = Request(
+        framework or [], model or [], all_models, scenario or [], ranks or [], environment or []
+    )
+    raise typer.Exit(survey_frameworks(request, Output.chosen(out, resume, "survey-"), timeout))

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from accum_bench import store
 from accum_bench.compare.changes import (
     FINISH_NEW,
     NOT_IN_NEW,
@@ -16,7 +15,8 @@ from accum_bench.compare.changes import (
 from accum_bench.compare.sides import Row, Side, differences, side_of
 from accum_bench.compare.speed import compare_speed
 from accum_bench.errors import InputError
-from accum_bench.report.wording import plural
+from accum_bench.report.phrases import plural
+from accum_bench.results import store
 
 _OTHER_WORK = "These had another model, other rows or other --steps. Make both runs on the same."
 _OTHER_MACHINE = "These were timed on other hardware or threads. Make both runs on one machine."

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from accum_bench.compare.sides import Row
 from accum_bench.errors import ExitStatus
-from accum_bench.report.wording import number, plural, relative_error
+from accum_bench.report.phrases import number, plural, relative_error
 
 Pairs = dict[str, tuple[Row, Row]]
 

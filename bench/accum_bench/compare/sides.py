@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from accum_bench import store
-from accum_bench.peers.standings import standings
-from accum_bench.report.summary import summarize
-from accum_bench.report.wording import DEVICE_NAMES, describe_hardware, place, plural
-from accum_bench.schema import EpochTiming, Timing
+from accum_bench.peers.summary import standings
+from accum_bench.report.phrases import DEVICE_NAMES, describe_hardware, place, plural
+from accum_bench.results import store
+from accum_bench.results.schema import EpochTiming, Timing
+from accum_bench.run.report.summary import summarize
 from accum_bench.survey import records
 from accum_bench.survey.table import table_of
 

@@ -10,7 +10,7 @@ import numpy as np
 from accum_bench.compare.changes import Changes, Pairs
 from accum_bench.compare.shifts import Launches, Shift, shifts_between
 from accum_bench.compare.sides import Row
-from accum_bench.report.wording import number
+from accum_bench.report.phrases import number
 
 # The chances of a false alarm in the whole comparison, which add up to 5%.
 _ALONE, _AGAINST_OTHERS = 0.01, 0.04

@@ -1,7 +1,7 @@
 from accelerate import Accelerator, DistributedDataParallelKwargs, find_executable_batch_size
 from torch.utils.data import DataLoader
 
-from accum_bench.frameworks.setting import Batch, Run, weights_of
+from accum_bench.frameworks.harness import Batch, Run, weights_of
 
 
 def start(k: int) -> Accelerator:

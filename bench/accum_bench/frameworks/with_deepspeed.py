@@ -4,7 +4,7 @@ from typing import Any
 import deepspeed
 import torch.distributed as dist
 
-from accum_bench.frameworks.setting import Batch, Run, loader_of, weights_of
+from accum_bench.frameworks.harness import Batch, Run, loader_of, weights_of
 
 
 def start(run: Run, stage: int) -> Any:

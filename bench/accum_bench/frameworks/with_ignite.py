@@ -1,7 +1,7 @@
 import ignite.distributed
 import ignite.engine
 
-from accum_bench.frameworks.setting import Batch, Run, loader_of, weights_of
+from accum_bench.frameworks.harness import Batch, Run, loader_of, weights_of
 
 
 def train(run: Run) -> Batch:

@@ -2,7 +2,7 @@ from typing import Any
 
 import lightning
 
-from accum_bench.frameworks.setting import RANKS, Batch, Run, Witness, loader_of, weights_of
+from accum_bench.frameworks.harness import RANKS, Batch, Run, Witness, loader_of, weights_of
 
 
 class Module(lightning.LightningModule):

@@ -3,7 +3,7 @@ from typing import Any
 
 import transformers
 
-from accum_bench.frameworks.setting import RANKS, Batch, Run, weights_of
+from accum_bench.frameworks.harness import RANKS, Batch, Run, weights_of
 
 
 def arguments(run: Run, retry: bool) -> dict[str, Any]:

@@ -3,7 +3,7 @@ import tokenizers
 import transformers
 import trl
 
-from accum_bench.frameworks.setting import RANKS, Batch, Run, weights_of
+from accum_bench.frameworks.harness import RANKS, Batch, Run, weights_of
 
 
 def train(run: Run, retry: bool = False) -> Batch:

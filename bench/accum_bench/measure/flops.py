@@ -7,7 +7,7 @@ import torch
 
 from accum_bench.data.rows import Row
 from accum_bench.measure.clock import synchronize
-from accum_bench.schema import Precision
+from accum_bench.results.schema import Precision
 
 
 def useful_flops(model: Any, rows: list[Row]) -> float:

@@ -6,13 +6,13 @@ from typing import Any
 import pandas as pd
 
 from accum_bench.peers.entrants import LEVERS, PLAIN, TUNED
-from accum_bench.peers.standings import fastest
-from accum_bench.report import wording
-from accum_bench.report.answer import Answer
-from accum_bench.report.intervals import speed_up
-from accum_bench.report.wording import listing, number, relative_error, with_interval
-from accum_bench.schema import Ceiling
-from accum_bench.store import Results
+from accum_bench.peers.summary import fastest
+from accum_bench.report import phrases
+from accum_bench.report.phrases import listing, number, relative_error, with_interval
+from accum_bench.results.schema import Ceiling
+from accum_bench.results.statistics import speed_up
+from accum_bench.results.store import Results
+from accum_bench.run.report.findings import Answer
 
 
 def answer(results: Results, frame: pd.DataFrame) -> Answer:
@@ -23,13 +23,13 @@ def answer(results: Results, frame: pd.DataFrame) -> Answer:
     headline = f"There is no comparison: it needs a peer that finished, and {TUNED} with a pass."
     if tuned is not None and peer is not None:
         headline = (
-            f"At a limit of {wording.plural(limit, 'row')} or {limit * workload.max_length:,} "
+            f"At a limit of {phrases.plural(limit, 'row')} or {limit * workload.max_length:,} "
             f"tokens, {TUNED} {_against(tuned, peer, 'the fastest peer, ' + peer.strategy)}."
         )
     winner = fastest(frame[frame.verdict == "pass"])
     return Answer(
-        title=wording.scenario_title(frame.iloc[0]),
-        model=wording.describe_model(workload),
+        title=phrases.scenario_title(frame.iloc[0]),
+        model=phrases.describe_model(workload),
         winner=None if winner is None else winner.name,
         headline=headline,
         code=None,
@@ -58,8 +58,8 @@ def _own_best_sizes(frame: pd.DataFrame) -> Iterator[str]:
     if tuned is not None and peer is not None and not frame.at_limit.all():
         sizes = listing([str(each) for each in sorted(set(frame.micro_batch))])
         yield (
-            f"With each at its best size of {sizes}, {wording.setting(tuned)} "
-            f"{_against(tuned, peer, wording.setting(peer))}."
+            f"With each at its best size of {sizes}, {phrases.setting(tuned)} "
+            f"{_against(tuned, peer, phrases.setting(peer))}."
         )
 
 
@@ -70,7 +70,7 @@ def _verdicts(frame: pd.DataFrame) -> Iterator[str]:
         names = listing(list(right.strategy.unique()))
         yield f"Equal to the full batch: {names} (off by {worst} at most)."
     for name, own in failed.groupby("strategy", sort=False):
-        errors = wording.span([relative_error(each) for each in sorted(own.grad_error)])
+        errors = phrases.span([relative_error(each) for each in sorted(own.grad_error)])
         yield f"Wrong on this text: {name} (gradient off by {errors})."
     for status, own in frame[~frame.status.isin(["ok", "screened"])].groupby("status"):
         yield f"Not measured ({status}): {listing(list(own.strategy.unique()))}; see the table."

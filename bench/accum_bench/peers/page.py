@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from accum_bench import own_files, store
 from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.peers.findings import answer
 from accum_bench.peers.plots import draw_plots
-from accum_bench.peers.standings import CSV_COLUMNS, outcome, standings
-from accum_bench.report import Report
-from accum_bench.report.pages import facts_of, notices_of, render
-from accum_bench.report.summary import write_csv
-from accum_bench.report.table import Column, interval, lines_of, verdict_column
-from accum_bench.report.wording import DEVICE_NAMES, number, plural, relative_error
-from accum_bench.schema import Header
+from accum_bench.peers.summary import CSV_COLUMNS, outcome, standings
+from accum_bench.report import Report, own_files
+from accum_bench.report.phrases import DEVICE_NAMES, number, plural, relative_error
+from accum_bench.results import store
+from accum_bench.results.schema import Header
+from accum_bench.run.report.page import facts_of, notices_of, render
+from accum_bench.run.report.summary import write_csv
+from accum_bench.run.report.table import Column, interval, lines_of, verdict_column
 
 _PARTICULAR_TO_A_CPU = (
     "These are a CPU's figures. Skipping padding and the logits of prompts saves arithmetic on any "

@@ -22,9 +22,9 @@ from accum_bench.measure.memory import bytes_of, peak_of
 from accum_bench.measure.resident import ResidentGrowth
 from accum_bench.peers.drivers.epoch import Epoch
 from accum_bench.peers.entrants import ENTRANTS
-from accum_bench.schema import Ceiling, Configuration, EpochCheck, EpochTiming, Precision
-from accum_bench.worker.text_work import TextWork
+from accum_bench.results.schema import Ceiling, Configuration, EpochCheck, EpochTiming, Precision
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
+from accum_bench.workloads.runtime.text import TextWork
 from accum_impls.verify._comparison import Distance, distance
 from accum_impls.verify._diagnosis.evidence import is_reweighted
 from accum_impls.verify._model.float64 import float64_copy

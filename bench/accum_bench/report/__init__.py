@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from accum_bench import own_files, store
 from accum_bench.errors import ExitStatus
-from accum_bench.report.answer import Answer, answers
-from accum_bench.report.pages import write_pages
-from accum_bench.report.plots import draw_plots
-from accum_bench.report.summary import outcome, summarize, write_csv
+from accum_bench.report import own_files
+from accum_bench.results import store
+from accum_bench.run.report.findings import Answer, answers
+from accum_bench.run.report.page import write_pages
+from accum_bench.run.report.plots import draw_plots
+from accum_bench.run.report.summary import outcome, summarize, write_csv
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from accum_bench import own_files
-from accum_bench.report import Report
-from accum_bench.report.pages import render
-from accum_bench.report.summary import write_csv
-from accum_bench.report.wording import describe_hardware, plural, relative_error
+from accum_bench.report import Report, own_files
+from accum_bench.report.phrases import describe_hardware, plural, relative_error
+from accum_bench.run.report.page import render
+from accum_bench.run.report.summary import write_csv
 from accum_bench.survey import catalogue, records
 from accum_bench.survey.findings import answer, entrants
 from accum_bench.survey.marks import MARKS, mark_of

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from accum_bench import store
-from accum_bench.schema import FORMAT, Environment, Footer, Frozen, Resumed, Source
+from accum_bench.results import store
+from accum_bench.results.schema import FORMAT, Environment, Footer, Frozen, Resumed, Source
 from accum_bench.survey.catalogue import FRAMEWORKS, ODD_ROWS, OUT_OF_MEMORY
 
 

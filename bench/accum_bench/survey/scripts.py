@@ -64,7 +64,7 @@ def script_name(entrant: Entrant, number: int, model: Model) -> str:
 def script(entrant: Entrant, model: Model, tiny: TinyModel, scenario: str, ranks: int) -> str:
     """Without an argument it shows `scenario`. Stored text enters it only as literals."""
     imports, bodies = list(_MAIN_IMPORTS), []
-    for name in ("setting.py", f"with_{entrant.framework}.py"):
+    for name in ("harness.py", f"with_{entrant.framework}.py"):
         source = _source(name)
         found = _imports_in(source)
         imports += [line for line in map(ast.unparse, found) if "accum_bench" not in line]

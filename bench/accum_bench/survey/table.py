@@ -6,7 +6,7 @@ from accum_bench.errors import ExitStatus
 from accum_bench.survey import catalogue
 from accum_bench.survey.records import Cell, Survey, Task
 from accum_bench.survey.scripts import script_name
-from accum_bench.survey.standing import standing_of
+from accum_bench.survey.triage import standing_of
 
 CSV_COLUMNS = [
     *["framework", "version", "variant", "model", "head", "scenario", "ranks", "status", "verdict"],

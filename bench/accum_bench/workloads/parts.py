@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from accum_bench.errors import InputError
-from accum_bench.suite import BuiltinModel
-from accum_bench.user_code import load_function
+from accum_bench.suites.suite import BuiltinModel
+from accum_bench.user_code.loader import load_function
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import Objective, WholeBatchObjective
 from accum_impls.verify._errors import quote

@@ -13,15 +13,15 @@ from accum_bench.catalogue import is_users_own
 from accum_bench.data.corpus import Corpus
 from accum_bench.data.docstrings import read_docstrings
 from accum_bench.data.examples import Chat, Tokens
-from accum_bench.data.reading import read_corpus
+from accum_bench.data.reader import read_corpus
 from accum_bench.data.rows import encode
 from accum_bench.data.tokenizer import TOKENIZER_EXAMPLES, Tokenizer, WordTokenizer
 from accum_bench.errors import InputError
-from accum_bench.schema import Workload
-from accum_bench.suite import BuiltinModel, Suite
+from accum_bench.results.schema import Workload
+from accum_bench.suites.suite import BuiltinModel, Suite
 from accum_bench.workloads import huggingface
 from accum_bench.workloads.recipe import Recipe, TextRecipe
-from accum_bench.workloads.storing import store_task, store_users
+from accum_bench.workloads.snapshot import store_task, store_users
 from accum_bench.workloads.transformer import Transformer
 
 _LARGEST_VOCABULARY = 2**20

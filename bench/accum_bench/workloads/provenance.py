@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accum_bench import digests
-from accum_bench.schema import Source
-from accum_bench.sources import Sources, package_probes
+from accum_bench.results import digests
+from accum_bench.results.schema import Source
+from accum_bench.results.sources import Sources, package_probes
 from accum_bench.workloads.recipe import RANDOM_PARTS, Recipe, StoredRecipe
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "*.bin", "*.index.json")

@@ -6,7 +6,7 @@ from statistics import mean, pstdev
 from pydantic import BaseModel
 
 from accum_bench.data.rows import Row, window_rows
-from accum_bench.suite import BuiltinModel
+from accum_bench.suites.suite import BuiltinModel
 
 Counts = tuple[float, ...]  # one for each term of the loss
 RANDOM_PARTS = "the weights and constants of"  # a source that may differ between kinds of CPU

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accum_bench.suite import BuiltinModel
+from accum_bench.suites.suite import BuiltinModel
 
 
 class Transformer(nn.Module):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from accum_bench.audit.probe.downloads import TRITON_KERNELS
+from accum_bench.audit.probe.files.downloads import TRITON_KERNELS
 
 # Contents come before the names that lead to them, so that a reader never finds a loose end.
 _HUB = ("*s--*/blobs/*", "*s--*/snapshots/*/**/*", "*s--*/refs/**/*", "*s--*/*")

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from accum_bench.audit.guard import landlock, overlay
-from accum_bench.audit.probe.layer import is_within
+from accum_bench.audit.probe.files.layer import is_within
 from accum_bench.audit.probe.settings import (
     DOWNLOADS,
     LAYERS,

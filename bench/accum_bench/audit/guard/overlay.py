@@ -13,7 +13,7 @@ import struct
 from pathlib import Path
 
 from accum_bench.audit.guard.libc import call
-from accum_bench.audit.probe.layer import is_within, name_for
+from accum_bench.audit.probe.files.layer import is_within, name_for
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _UNBINDABLE, _PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000

@@ -8,7 +8,7 @@ from accum_bench.audit.guard import denials, landlock, launch, scratch
 from accum_bench.audit.guard.caches import caches
 from accum_bench.audit.guard.kinds import GUARDS, LANDLOCK, OVERLAY, PROBE, UNGUARDED_COMMAND, Guard
 from accum_bench.audit.guard.snapshot import Snapshot
-from accum_bench.audit.probe.programs import loads_the_probe
+from accum_bench.audit.probe.files.programs import loads_the_probe
 from accum_bench.audit.probe.settings import DOWNLOADS, LAYERS, MARKS, TEMPORARY, Settings
 from accum_bench.errors import InputError
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils import data
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
-from .patching import Function, around
+from .patches import Function, around
 from .position import being, position
 from .settings import mark, settings
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from . import state
 from .fingerprints import countable, fingerprint, rows_of, starts_of, tensors_in
-from .patching import Function, around
+from .patches import Function, around
 from .position import being, position
 from .precision import widened
 from .progress import is_planned

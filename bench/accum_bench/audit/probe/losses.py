@@ -11,14 +11,14 @@ from torch import Tensor
 
 from .fingerprints import fingerprint
 from .forwards import on_gradient
-from .patching import Function, argument, around
+from .patches import Function, argument, around
 from .position import frames_of_the_script, position
 from .precision import widened
 
 if TYPE_CHECKING:
     from accum_impls._loss_graph import term_weights
 else:  # the auditor copies it here, since the script's Python need not have accum_impls
-    pass
+    from .library import term_weights
 
 _WITH_TARGETS = (
     "mse_loss",

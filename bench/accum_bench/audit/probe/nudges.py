@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .folding import own_part
 from .position import key_of
+from .sketch import own_part
 from .windows import Window
 
 _SHARE = 0.1  # of a parameter's typical size

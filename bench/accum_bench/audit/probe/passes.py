@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from .fingerprints import tensors_in
-from .folding import fold
 from .forwards import end_forward_passes, note_start
+from .halt import stop
 from .losses import read_terms
-from .patching import Function, argument, around, on_import, with_argument
+from .patches import Function, argument, around, on_import, with_argument
 from .position import being, position
 from .settings import settings
-from .stopping import stop
+from .sketch import fold
 from .windows import Window, windows
 
 _CLIPS = {

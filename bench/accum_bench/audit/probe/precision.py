@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .patching import Function, argument, around, on_import, with_argument
+from .patches import Function, argument, around, on_import, with_argument
 from .settings import mark, settings
 
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)

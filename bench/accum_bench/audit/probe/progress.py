@@ -10,9 +10,9 @@ import time
 from itertools import pairwise
 
 from . import epochs, loops
+from .halt import stop_when_done
 from .position import position, rank_and_ranks
 from .settings import NEAR_STEPS, mark, settings
-from .stopping import stop_when_done
 from .windows import Window, windows
 
 _MOST_STEPS_FOR_ONE = 10  # of a critic, for each of its generator's

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import lr_scheduler
 
-from .patching import Function, around, around_each_override
+from .patches import Function, around, around_each_override
 from .windows import Window, window_of
 
 _FEWEST_AHEAD, _STEPS_AHEAD, _AHEAD_S = 1000, 20_000, 0.3

@@ -11,8 +11,9 @@ import traceback
 from functools import partial
 from typing import Any
 
-from . import downloads, host_draws, moves, native_files, programs, redirection, uploads
-from .patching import Function, around, on_import
+from .files import downloads, moves, native_files, programs, redirection, uploads
+from .patches import Function, around, on_import
+from .randomness import host_draws
 from .settings import FOLDER_VARIABLE, mark, settings
 
 _FRAMEWORKS = (
@@ -72,7 +73,8 @@ def _keep_to_one_gpu(module: Any) -> None:
 
 
 def _enter_torch(_: Any) -> None:
-    from . import draws, epochs, forwards, loaders, losses, passes, precision, steps, switches
+    from . import epochs, forwards, losses, passes, precision, steps, switches
+    from .randomness import draws, loaders
 
     for part in (precision, switches, draws, loaders, epochs, forwards, losses, passes, steps):
         part.install()

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from . import progress, schedulers, state
 from .forwards import parameter_names
+from .halt import write, write_summary
 from .nudges import nudge
 from .passes import note_a_step
-from .patching import Function, argument, around, around_each_override, with_argument
+from .patches import Function, argument, around, around_each_override, with_argument
 from .position import position, rank_and_ranks
 from .settings import settings
-from .stopping import write, write_summary
 from .windows import Window, open_window, stepped, window_of
 
 _stepping: list[tuple[Window, dict[str, Any]]] = []  # the outermost step, and its record so far

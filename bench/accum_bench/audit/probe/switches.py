@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .patching import Function, argument, around, with_argument
+from .patches import Function, argument, around, with_argument
 from .position import position
 from .settings import mark
 

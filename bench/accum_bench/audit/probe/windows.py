@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .folding import buckets_for, fold
+from .sketch import buckets_for, fold
 
 _windows: dict[int, Window] = {}
 stepped: list[Window] = []  # in the order of their first steps, also once their optimizers are gone

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch.distributed as dist
 from torch import Tensor
 
-from accum_bench.frameworks.setting import Run
+from accum_bench.frameworks.harness import Run
 
 
 def in_windows(run: Run) -> Run:

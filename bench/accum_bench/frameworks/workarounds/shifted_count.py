@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from accum_bench.frameworks.setting import Batch, Run
+from accum_bench.frameworks.harness import Batch, Run
 from accum_bench.frameworks.workarounds.shares import Count
 
 

@@ -6,7 +6,7 @@ Shard the loader with DistributedSampler, since prepare() would fill a short win
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from accum_bench.frameworks.setting import Batch, Run, loader_of, weights_of
+from accum_bench.frameworks.harness import Batch, Run, loader_of, weights_of
 from accum_bench.frameworks.with_accelerate import start
 from accum_bench.frameworks.workarounds.shares import Count, in_windows, shares
 

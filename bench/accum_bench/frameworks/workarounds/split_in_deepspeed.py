@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from accum_bench.frameworks.setting import Batch, Run, loader_of
+from accum_bench.frameworks.harness import Batch, Run, loader_of
 from accum_bench.frameworks.with_deepspeed import finish, start
 from accum_bench.frameworks.workarounds.shares import Count, in_windows, shares
 

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import ignite.distributed
 from ignite.engine import Engine
 
-from accum_bench.frameworks.setting import Batch, Run, loader_of, weights_of
+from accum_bench.frameworks.harness import Batch, Run, loader_of, weights_of
 from accum_bench.frameworks.workarounds.shares import Count, in_windows, shares
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from accum_bench.frameworks.setting import Batch, Run
+from accum_bench.frameworks.harness import Batch, Run
 from accum_bench.frameworks.with_lightning import Module
 from accum_bench.frameworks.workarounds.shares import Count, in_windows, shares
 

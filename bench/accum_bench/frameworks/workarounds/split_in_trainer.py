@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from accum_bench.frameworks.setting import Batch, Run
+from accum_bench.frameworks.harness import Batch, Run
 from accum_bench.frameworks.workarounds.shares import Count, in_windows, shares
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from accum_bench.frameworks.setting import Batch, Run
+from accum_bench.frameworks.harness import Batch, Run
 from accum_bench.frameworks.workarounds.shares import Count
 
 

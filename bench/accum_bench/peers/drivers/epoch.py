@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from accum_bench.data.collating import collate
+from accum_bench.data.collate import collate
 from accum_bench.data.rows import Row
-from accum_bench.schema import Precision
+from accum_bench.results.schema import Precision
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ import lightning
 import torch
 from torch import Tensor
 
-from accum_bench.data.collating import Batch
+from accum_bench.data.collate import Batch
 from accum_bench.peers.drivers.epoch import Epoch
 
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import transformers
 
-from accum_bench.data.collating import Batch, collate
+from accum_bench.data.collate import Batch, collate
 from accum_bench.data.rows import Row
 from accum_bench.peers.drivers.epoch import Epoch
 

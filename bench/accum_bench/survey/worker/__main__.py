@@ -13,10 +13,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from accum_bench.frameworks.setting import RANKS
+from accum_bench.frameworks.harness import RANKS
 from accum_bench.survey.catalogue import FRAMEWORKS, SCENARIOS
 from accum_bench.survey.worker.cells import Cell, Fields, account_for_rows, driver_of
-from accum_bench.survey.worker.observing import FrameworkError, side_group
+from accum_bench.survey.worker.observation import FrameworkError, side_group
 from accum_bench.survey.worker.reference import Reference
 from accum_impls.verify._errors import quote
 

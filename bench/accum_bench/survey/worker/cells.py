@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from accum_bench.frameworks.setting import MICRO_BATCH, RANKS, Batch, K, make_rows
+from accum_bench.frameworks.harness import MICRO_BATCH, RANKS, Batch, K, make_rows
 from accum_bench.survey import catalogue
-from accum_bench.survey.worker.judging import columns_of, measure, name_cause
-from accum_bench.survey.worker.observing import Driver, FrameworkError, observe, rows_in
+from accum_bench.survey.worker.observation import Driver, FrameworkError, observe, rows_in
 from accum_bench.survey.worker.reference import Reference
+from accum_bench.survey.worker.verdict import columns_of, measure, name_cause
 from accum_impls.verify._diagnosis.evidence import least_squares
 from accum_impls.verify._policy import is_usable_in_fp32
 from accum_impls.verify._sketch import sketch

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from accum_bench.frameworks.setting import WIDTH, Batch, build_model, make_rows
+from accum_bench.frameworks.harness import WIDTH, Batch, build_model, make_rows
 from accum_bench.survey.catalogue import HEADS
-from accum_bench.survey.worker.shrinking import tiny_settings
+from accum_bench.survey.worker.tiny_config import tiny_settings
 from accum_impls.verify._comparison import Distance, distance
 from accum_impls.verify._model.float64 import float64_copy
 from accum_impls.verify._oracle import full_batch, oracle_of

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accum_bench.data.collating import Batch
+from accum_bench.data.collate import Batch
 from accum_bench.data.rows import Row
-from accum_bench.suite import BuiltinModel
+from accum_bench.suites.suite import BuiltinModel
 from accum_bench.workloads.tasks import class_weights, contrastive, ilql, ppo
 
 

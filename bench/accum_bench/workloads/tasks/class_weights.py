@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accum_bench.data.collating import Batch, collate
+from accum_bench.data.collate import Batch, collate
 from accum_bench.data.rows import Row
-from accum_bench.suite import BuiltinModel
+from accum_bench.suites.suite import BuiltinModel
 from accum_bench.workloads.tasks.positions import pooled, wide
 from accum_bench.workloads.transformer import Transformer
 from accum_impls import Objective

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from accum_bench.data.collating import Batch
+from accum_bench.data.collate import Batch
 from accum_impls._objective import IGNORE_INDEX, Objective
 
 Terms = dict[str, Tensor]

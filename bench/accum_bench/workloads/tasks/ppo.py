@@ -8,9 +8,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from accum_bench.data.collating import Batch, collate
+from accum_bench.data.collate import Batch, collate
 from accum_bench.data.rows import Row
-from accum_bench.suite import BuiltinModel
+from accum_bench.suites.suite import BuiltinModel
 from accum_bench.workloads.tasks.positions import Terms, acted, as_means, as_sums, at_actions, wide
 from accum_bench.workloads.transformer import Transformer
 

@@ -1,0 +1,1 @@
+"""Keeps the script's writes and uploads away from the user's files and accounts."""

@@ -1,0 +1,1 @@
+"""Gives both runs the same rows and the same random numbers."""

@@ -1,0 +1,1 @@
+"""accum-bench run: verifies and measures strategies under torchrun."""

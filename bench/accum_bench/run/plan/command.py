@@ -1,0 +1,158 @@
+"""accum-bench plan."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, TUNED, is_users_own
+from accum_bench.errors import ExitStatus, InputError
+from accum_bench.output.json_file import require_writable, write_json
+from accum_bench.process import machine
+from accum_bench.results.schema import Workload
+from accum_bench.run.configurations import require_takes
+from accum_bench.run.plan import sizes
+from accum_bench.run.plan.measurements import Bench, LaunchFailedError
+from accum_bench.suites.suite import Suite, load_suite
+
+_MIB = 2**20
+_ROWS_DRAWN = 2000  # the longest sets the memory, so a few windows' rows would not do
+_EFFORT = {"steps": 2, "repeats": 3}
+
+
+def plan_split(
+    suite_name: str | None,
+    overrides: dict[str, Any],
+    memory: str,
+    device_name: str,
+    json_file: Path | None,
+) -> ExitStatus:
+    budget, overrides = sizes.bytes_in(memory), _EFFORT | overrides | {"ranks": 1}
+    require_writable(json_file)
+    load_suite(suite_name or "default", overrides)  # a typo is answered before torch is imported
+
+    if (strategy := overrides.get("strategy")) in (TUNED, FULL_BATCH):
+        raise InputError(
+            f"{strategy} has no size in rows to plan. Measure it with accum-bench run."
+        )
+
+    from accum_bench.report.phrases import describe_data, describe_model
+    from accum_bench.user_code.loader import load_own_strategy
+    from accum_bench.workloads.prepare import prepare_workloads
+    from accum_bench.workloads.provenance import sources_of
+
+    if strategy and is_users_own(strategy):
+        load_own_strategy(strategy)
+    devices, gpus = machine.choose_devices([device_name])
+    suite = load_suite(suite_name or machine.fitting_suite(devices, gpus), overrides)
+    suite = machine.fit_to_gpus(suite, gpus, set(overrides)) if gpus else suite
+    windows = max(suite.steps, -(-_ROWS_DRAWN // suite.sweep.batch[0]))
+    with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
+        longer = suite.model_copy(update={"steps": windows})
+        prepared, *others = prepare_workloads(longer, Path(folder), _say)
+        if others or len(suite.sweep.precision) > 1:
+            raise InputError("A plan is for one model, data file, length and precision.")
+        workload, (batch,), (precision,) = (
+            prepared.workload,
+            suite.sweep.batch,
+            suite.sweep.precision,
+        )
+        _say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
+        strategy = strategy or (
+            GRAD_CACHED if workload.loss == "whole_batch" else "token_normalized"
+        )
+        require_takes(strategy, [workload])
+        sources = sources_of({workload.name: prepared.recipe})
+        bench = Bench(
+            prepared.recipe, strategy, batch, devices[0], precision, suite.timeout, sources
+        )
+        try:
+            return _plan(bench, workload, suite, windows, budget, json_file)
+        except LaunchFailedError as error:
+            _say(f"accum-bench: {error}")
+            return ExitStatus.LAUNCH_FAILED
+        except KeyboardInterrupt:
+            return ExitStatus.INTERRUPTED
+
+
+def _plan(
+    bench: Bench,
+    workload: Workload,
+    suite: Suite,
+    windows: int,
+    budget: int,
+    json_file: Path | None,
+) -> ExitStatus:
+    from accum_bench.report.phrases import called, with_interval
+    from accum_bench.results.statistics import estimate, speed_up
+    from accum_bench.run.plan.exactness import find_exactness
+    from accum_bench.run.plan.frameworks import framework_lines
+
+    batch, name = bench.batch, bench.strategy
+    counts = {row for window in range(windows) for row in bench.recipe.counts(batch, window)}
+    _say(f"Checking in float64 which splits are exact with {name}")
+    exact = find_exactness(bench, windows, len(counts) == 1)
+    if exact.splits == "unknown":
+        _say(
+            f"accum-bench: The check in float64 gave no answer: {exact.reason.rstrip('.')}. "
+            "No split is known to be exact, so there is no plan. Mend that cause and plan again."
+        )
+        return ExitStatus.INCONCLUSIVE
+    if exact.splits == "none":
+        _say(f"accum-bench: {exact.reason}, so there is no plan. Try accum-bench verify.")
+        return ExitStatus.CHECK_FAILED
+    length = f" of {max(workload.lengths)} tokens" if workload.loss == "causal_lm" else ""
+    _say(f"Measuring memory with the largest rows{length}")
+    peaks = bench.peaks([s for s in sizes.candidates(batch) if exact.allows(batch, s)], budget)
+    if not (fitting := [size for size, peak in peaks.items() if peak <= budget]):
+        needs = f"needs {min(peaks.values()) / _MIB:,.1f} MiB" if peaks else "runs out of memory"
+        what = f"A single row{length} does not fit in {budget / _MIB:,.1f} MiB: its step"
+        if exact.splits == "whole":
+            what = f"{exact.reason}. The full batch"
+        raise InputError(f"{what} {needs}, with the weights and AdamW's state.")
+    timed = fitting if exact.splits == "whole" else sizes.worth_timing(fitting, batch)
+    launches = []
+    for repeat in range(suite.repeats):
+        _say(f"Timing {repeat + 1}/{suite.repeats}: micro-batches of {', '.join(map(str, timed))}")
+        launches.append(bench.seconds(timed, suite.steps))
+    seconds = {size: dict(enumerate(each[size] for each in launches)) for size in timed}
+    step_ms = {size: estimate([1000 * s for s in each.values()]) for size, each in seconds.items()}
+    best, *slower = sorted(timed, key=lambda size: step_ms[size].value)
+    even = next(size for size in (best, *slower) if batch % size == 0)
+    _say(f"Checking the frameworks' settings for {batch // even} × {even} in float64")
+    frameworks = list(framework_lines(bench, windows, even, batch in fitting))
+
+    print(f"{_in_words(batch, best)}, with a peak of {peaks[best] / _MIB:,.1f} MiB at most:\n")
+    objective = "causal_lm()" if workload.loss == "causal_lm" else "objective"
+    print(f"    {called(name)}(model, split(batch, {best}), {objective})\n")
+    print(f"  {'micro-batch':>11}  {'peak MiB':>9}  step, ms")
+    for size, peak in peaks.items():
+        time = with_interval(*step_ms[size]) if size in timed else ""
+        print(
+            f"  {size:>11}  {peak / _MIB:>9,.1f}  {'too large' if peak > budget else time}".rstrip()
+        )
+    if ties := [size for size in slower if not speed_up(seconds[best], seconds[size]).low > 1]:
+        print(
+            f"\nThere is no measurable difference to micro-batches of {', '.join(map(str, ties))}."
+        )
+    if exact.reason:
+        print(f"\n{exact.reason}.")
+    nearest = "" if even == best else ", the nearest split that they can make"
+    print(f"\nThe frameworks at {batch // even} × {even}{nearest}, on a full window:\n")
+    print("\n".join(frameworks))
+    answer = {
+        "micro_batch_sizes": sizes.sizes_of(batch, best),
+        "peak_mib": peaks[best] / _MIB,
+        "step_ms": step_ms[best].value,
+    }
+    write_json(json_file, answer)
+    return ExitStatus.DONE
+
+
+def _in_words(batch: int, rows: int) -> str:
+    full, rest = divmod(batch, rows)
+    return f"Fastest exact split of {batch} rows: {full} × {rows}" + f" + {rest}" * bool(rest)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,109 @@
+"""Which splits a strategy is exact on, from a few rows in float64."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from accum_bench.catalogue import entry_of, is_users_own
+from accum_bench.results.schema import LogicCheck, OracleNote, Record
+from accum_bench.run.job import Task
+from accum_bench.run.launch import Breakdown
+from accum_bench.run.plan.measurements import Bench, LaunchFailedError
+from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
+from accum_impls.verify._policy import judge_logic
+
+_WHOLE, _EVEN, _UNEVEN = _SHAPES = [(4, 4), (4, 2), (5, 2)]  # batch and micro-batch
+
+
+@dataclass(frozen=True)
+class Exactness:
+    splits: Literal["any", "even", "whole", "none", "unknown"]
+    reason: str = ""
+
+    def allows(self, batch: int, rows: int) -> bool:
+        return {"even": batch % rows == 0, "whole": batch == rows}.get(self.splits, True)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    notes: list[OracleNote]
+    errors: dict[tuple[int, int], float]  # for each shape that finished
+    breakdown: Breakdown | None
+    were_alike: bool  # whether the checked rows had equal counts
+    worst_errors: dict[tuple[int, int], float] = field(default_factory=dict)  # of a parameter
+
+
+def find_exactness(bench: Bench, windows: int, has_equal_counts: bool) -> Exactness:
+    evidence = _check(bench, windows)
+    if evidence.breakdown and evidence.breakdown.status == "oom" and bench.device == "cuda":
+        evidence = _check(replace(bench, device="cpu"), windows)  # float64 needs twice the room
+    return conclude(bench.strategy, evidence, has_equal_counts)
+
+
+def conclude(name: str, evidence: Evidence, has_equal_counts: bool) -> Exactness:
+    errors, breakdown = evidence.errors, evidence.breakdown
+    adds_up = all(note.adds_over_rows for note in evidence.notes)
+    judged = {
+        shape: judge_logic(error, evidence.worst_errors.get(shape, 0), adds_up=adds_up)
+        for shape, error in errors.items()
+    }
+    exact = {shape for shape, each in judged.items() if each.verdict == "pass"}
+    wrong = {shape for shape, each in judged.items() if each.verdict == "fail"}
+
+    def unknown(shape: tuple[int, int]) -> Exactness:
+        if shape in errors:
+            why = f"{name} is off by {errors[shape]:.0e}, which is rounding or a tiny fault"
+        else:
+            why = f"{breakdown.status}: {breakdown.message}" if breakdown else "it did not finish"
+        return Exactness("unknown", why)
+
+    if not all(note.repeatable for note in evidence.notes):
+        return Exactness("unknown", "the model is random even with its dropout off")
+    if _WHOLE in wrong:
+        return Exactness("none", f"{name} is off by {errors[_WHOLE]:.2g} even without a split")
+    if _WHOLE not in exact:
+        return unknown(_WHOLE)
+    if not adds_up:
+        return Exactness("whole", "The loss does not add up over rows, so no split is exact")
+    no_split = Exactness("whole", f"{name} is not exact on any split of these rows")
+    # The few rows may be alike by chance.
+    if _EVEN in wrong or (not has_equal_counts and entry_of(name).needs_equal_counts):
+        return no_split
+    if _EVEN not in exact:
+        return unknown(_EVEN)
+    if has_equal_counts and _UNEVEN not in exact:
+        found = "is exact" if _UNEVEN in wrong else "could be shown to be exact"
+        return Exactness("even", f"{name} {found} only with micro-batches of one size")
+    if _UNEVEN not in exact:
+        return no_split if _UNEVEN in wrong else unknown(_UNEVEN)
+    if evidence.were_alike and not has_equal_counts and is_users_own(name):
+        return Exactness("unknown", "the checked rows have equal counts, and others do not")
+    return Exactness("any")
+
+
+def _check(bench: Bench, windows: int) -> Evidence:
+    if isinstance(bench.recipe, TextRecipe):  # it has small windows all through its rows
+        windows = max(windows, windows * bench.batch // _UNEVEN[0])
+    chosen = {rows: most_ragged_window(bench.recipe, rows, windows) for rows, _ in _SHAPES}
+
+    def task(stage: Literal["oracle", "logic"], shape: tuple[int, int]) -> Task:
+        return Task(stage=stage, configuration=_SHAPES.index(shape), window=chosen[shape[0]])
+
+    # The remainder of one row comes last, since BatchNorm refuses it.
+    tasks = [task("oracle", _EVEN), task("logic", _WHOLE), task("logic", _EVEN)]
+    tasks += [task("oracle", _UNEVEN), task("logic", _UNEVEN)]
+    records: list[Record] = []
+    try:
+        breakdown = bench.launch(bench.recipe, _SHAPES, tasks, records.append)
+    except LaunchFailedError as error:
+        has_only_the_oracle = records and not any(isinstance(e, LogicCheck) for e in records)
+        if has_only_the_oracle or not error.was_set_up:
+            raise  # the strategy or the model does not run at all
+        breakdown = error.breakdown
+    checks = {_SHAPES[e.configuration]: e for e in records if isinstance(e, LogicCheck)}
+    return Evidence(
+        [each for each in records if isinstance(each, OracleNote)],
+        {shape: each.error for shape, each in checks.items()},
+        breakdown,
+        all(len(set(bench.recipe.counts(*each))) == 1 for each in chosen.items()),
+        {shape: each.worst_error for shape, each in checks.items()},
+    )

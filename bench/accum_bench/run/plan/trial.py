@@ -1,0 +1,159 @@
+"""What runs in a fresh process: one framework's settings on the planned model, in float64."""
+
+import importlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accum_bench.data.rows import Row
+from accum_bench.frameworks.harness import Run
+from accum_bench.report.phrases import relative_error
+from accum_bench.run.plan.settings import TRAINER, Outcome, Setting
+from accum_bench.workloads.recipe import Counts, Recipe, TextRecipe, most_ragged_window
+from accum_bench.workloads.runtime.base import Work
+from accum_bench.workloads.runtime.placing import placed
+from accum_bench.workloads.runtime.stored import StoredWork
+from accum_bench.workloads.runtime.text import TextWork
+from accum_impls.verify._comparison import compare
+from accum_impls.verify._diagnosis.evidence import Column
+from accum_impls.verify._diagnosis.fit import Sample, name_weighting
+from accum_impls.verify._model.float64 import float64_copy
+from accum_impls.verify._oracle import oracle_of
+from accum_impls.verify._policy import judge_logic, worst_error
+from accum_impls.verify._precision import Gradient, gradient_of
+from accum_impls.verify._sketch import sketch
+
+_CPU = torch.device("cpu")
+# A framework's arithmetic is the same beyond these, and float64 on a CPU is slow.
+_MOST_ROWS, _MOST_K, _FEW_TARGETS = 2, 4, 16
+
+
+def check_settings(
+    framework: str, settings: list[Setting], recipe: Recipe, windows: int, users_folder: Path
+) -> list[Outcome]:
+    """One outcome for each setting, up to the first that is exact or cannot be judged."""
+    os.chdir(users_folder)  # their code may read files by relative paths
+    work = TextWork(recipe) if isinstance(recipe, TextRecipe) else StoredWork(recipe)
+    model, outcomes = work.build_model(), []
+    for setting in settings:
+        small = replace(setting, rows=min(setting.rows, _MOST_ROWS), k=min(setting.k, _MOST_K))
+        rows, counts = _window(work, recipe, setting.batch, windows, small.batch)
+        with work.checking("fp64"):
+            outcomes.append(_Trial(work, float64_copy(model), rows, counts, small).judge(framework))
+        if outcomes[-1].verdict != "fail":
+            break
+    return outcomes
+
+
+def _window(
+    work: Work, recipe: Recipe, batch: int, windows: int, size: int
+) -> tuple[list[Any], list[Counts]]:
+    """The rows with the fewest and the most targets, in order, so that none cancel by chance."""
+    if isinstance(recipe, TextRecipe):
+        rows, counts = work.rows(batch * windows, 0), recipe.counts(batch * windows, 0)
+    else:
+        window = most_ragged_window(recipe, batch, windows)
+        rows, counts = work.rows(batch, window), recipe.counts(batch, window)
+    order = sorted(range(len(rows)), key=counts.__getitem__)
+    chosen = order[: size // 2] + order[len(order) - (size - size // 2) :]
+    if not isinstance(recipe, TextRecipe):
+        return [rows[n] for n in chosen], [counts[n] for n in chosen]
+    # Cut short, with counts that differ wherever they did. The first token has a label, as
+    # with labels = input_ids: no loss uses it, but Trainer may count it.
+    distinct = sorted({rows[n].targets for n in chosen})
+    kept = [min(t := rows[n].targets, _FEW_TARGETS + distinct.index(t)) for n in chosen]
+    short = [Row(rows[n].ids[-t - 1 :], 0) for n, t in zip(chosen, kept, strict=True)]
+    return short, [(t,) for t in kept]
+
+
+class _MeanLoss(nn.Module):
+    """The usual training step, for any workload: the mean loss of the rows with these numbers."""
+
+    def __init__(self, work: Work, twin: nn.Module, rows: list[Any]) -> None:
+        super().__init__()
+        self.twin, self._work, self._rows = twin, work, rows
+
+    def forward(self, number: Tensor) -> SimpleNamespace:
+        rows = [self._rows[each] for each in number.tolist()]
+        return SimpleNamespace(loss=self._work.mean_loss(rows, _CPU, "fp64")(self.twin))
+
+
+@dataclass(frozen=True)
+class _Trial:
+    work: Work
+    twin: nn.Module
+    rows: list[Any]
+    counts: list[Counts]
+    setting: Setting
+
+    def judge(self, framework: str) -> Outcome:
+        oracle = self._gradient(self.rows)
+        if not any(each.any() for each in oracle.values()):  # anything would equal it
+            return Outcome("inconclusive", "the full batch's gradient is zero on the checked rows")
+        if framework == TRAINER and not self._returns_its_loss():
+            return Outcome("inconclusive", "model(**batch) does not return this workload's loss")
+        observed = self._train(framework)
+        error = (comparison := compare(observed, oracle)).error
+        if (judged := judge_logic(error, worst_error(comparison))).verdict != "fail":
+            return Outcome(judged.verdict, judged.reason)
+        how_far = f"On a few rows, its gradient's error is {relative_error(error)}."
+        return Outcome("fail", self._cause(observed) or how_far)
+
+    def _gradient(self, rows: list[Any]) -> Gradient:
+        return oracle_of(self.twin, [self.work.mean_loss(rows, _CPU, "fp64")]).gradient
+
+    def _batch(self, rows: list[Any]) -> Any:
+        return placed(self.work.collate(rows), _CPU, "fp64")
+
+    @torch.no_grad()
+    def _returns_its_loss(self) -> bool:
+        if not isinstance(batch := self._batch(self.rows), Mapping):
+            return False
+        try:
+            output = self.twin(**batch)
+        except TypeError:
+            return False
+        loss = output.get("loss") if isinstance(output, Mapping) else None
+        due = self.work.mean_loss(self.rows, _CPU, "fp64")(self.twin)
+        return loss is not None and torch.allclose(loss, due)
+
+    def _train(self, framework: str) -> Gradient:
+        """The gradient that the framework hands to the optimizer."""
+        model, options, gradients = self.twin, {}, []
+        if framework == TRAINER:  # it looks at the model's class and signature, and at the labels
+            options["data_collator"] = lambda own: self._batch(
+                [self.rows[each["number"]] for each in own]
+            )
+        else:
+            model = _MeanLoss(self.work, self.twin, self.rows)
+        if self.setting.attribute:
+            setattr(model, *self.setting.attribute)
+        optimizer: Any = torch.optim.SGD(model.parameters(), lr=0.0)
+        optimizer.register_step_post_hook(lambda *_: gradients.append(gradient_of(self.twin)))
+        numbers = [{"number": number} for number in range(len(self.rows))]
+        driver = importlib.import_module(f"accum_bench.frameworks.with_{framework}")
+        driver.train(Run(model, optimizer, numbers, self.setting.rows, self.setting.k), **options)
+        if len(gradients) != 1:
+            raise RuntimeError(f"it took {len(gradients)} steps on one window")
+        return gradients[0]
+
+    def _cause(self, observed: Gradient) -> str:
+        """Empty if the loss has several terms, or the weighting has no name."""
+        if len(self.counts[0]) > 1:
+            return ""
+        columns, size = [], self.setting.rows
+        for position in range(self.setting.k):
+            own = slice(position * size, (position + 1) * size)
+            count = sum(each for (each,) in self.counts[own])
+            gradient = count * sketch(self._gradient(self.rows[own])).nan_to_num()
+            columns.append(Column(0, position, "loss", count, size, torch.nan, gradient))
+        finding = name_weighting(Sample(columns, sketch(observed), 1e-8), lambda: None)
+        if finding is None or finding.cause == "unexplained":
+            return ""
+        return finding.explanation

@@ -1,0 +1,1 @@
+"""The report of a run, drawn from its results.jsonl alone."""

@@ -1,0 +1,108 @@
+"""Which tasks run in which launch, and in what order."""
+
+import random
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from accum_bench.results.schema import Configuration, Device, Parallel, Stage
+from accum_bench.run.job import Task
+from accum_bench.workloads.recipe import Recipe, TextRecipe, most_ragged_window
+
+_Spread = tuple[int, Parallel]
+
+
+@dataclass(frozen=True)
+class Launch:
+    title: str
+    workload: str
+    device: Device
+    ranks: int
+    parallel: Parallel
+    tasks: list[Task]
+
+
+def schedule(
+    configurations: list[Configuration],
+    recipes: dict[str, Recipe],
+    steps: int,
+    repeats: int,
+    nodes: int = 1,
+) -> list[list[Launch]]:
+    """For each workload and device: launches that verify everything, then launches that time."""
+    groups: dict[tuple[str, Device], dict[int, Configuration]] = {}
+    for index, each in enumerate(configurations):
+        groups.setdefault((each.workload, each.device), {})[index] = each
+    return [
+        [
+            Launch(title, workload, device, *spread, tasks)
+            for title, spread, tasks in (
+                *_verifying(members, recipes[workload], steps, nodes),
+                *_timing(members, steps, repeats),
+            )
+            if tasks
+        ]
+        for (workload, device), members in groups.items()
+    ]
+
+
+def with_warm_ups(tasks: list[Task]) -> list[Task]:
+    """A fresh process runs each configuration once before it measures any."""
+    measured = (task.configuration for task in tasks if task.stage in ("timing", "memory"))
+    return [Task(stage="warm_up", configuration=index) for index in dict.fromkeys(measured)] + tasks
+
+
+def _verifying(
+    members: dict[int, Configuration], recipe: Recipe, steps: int, nodes: int
+) -> list[tuple[str, _Spread, list[Task]]]:
+    def tasks(stage: Stage, indices: list[int]) -> list[Task]:
+        return [
+            Task(
+                stage=stage,
+                configuration=index,
+                window=most_ragged_window(recipe, members[index].batch, steps),
+            )
+            for index in indices
+        ]
+
+    def one_for_each(key: Callable[[Configuration], Hashable]) -> list[int]:
+        return list({key(each): index for index, each in members.items()}.values())
+
+    launches: list[tuple[str, _Spread, list[Task]]] = []
+    alone: _Spread = (1, "none")
+    for spread in sorted({alone, *map(_spread_of, members.values())}):
+        own = [index for index, each in members.items() if _spread_of(each) == spread]
+        in_float64, in_own_precision = tasks("logic", own), tasks("rounding", own)
+        if spread == alone:  # the oracle is one process, so that no fault of the ranks can reach it
+            oracles = tasks("oracle", one_for_each(lambda each: each.batch))
+            skew = tasks("skew", [min(members)]) if isinstance(recipe, TextRecipe) else []
+            in_float64 = [*oracles, *skew, *in_float64]
+            baselines = tasks("baseline", one_for_each(lambda each: (each.batch, each.precision)))
+            in_own_precision = baselines + in_own_precision
+        elif nodes > 1 and len(launches) == 1:
+            in_own_precision += tasks("link", own[:1])
+        launches.append(("verifying", spread, in_float64 + in_own_precision))
+    return launches
+
+
+def _timing(
+    members: dict[int, Configuration], steps: int, repeats: int
+) -> list[tuple[str, _Spread, list[Task]]]:
+    """Configurations take turns on each window, so that a slow minute slows them all alike."""
+    shuffler = random.Random(0)
+    launches = []
+    for repeat in range(repeats):
+        for spread in sorted(set(map(_spread_of, members.values()))):
+            own = [i for i, each in members.items() if each.timed and _spread_of(each) == spread]
+            tasks = [
+                Task(stage="timing", configuration=index, window=window, repeat=repeat)
+                for window in range(steps)
+                for index in shuffler.sample(own, len(own))
+            ]
+            if repeat == 0:  # memory repeats exactly, and profiling comes after the timed steps
+                tasks += [Task(stage="memory", configuration=index) for index in own]
+            launches.append((f"timing {repeat + 1}/{repeats}", spread, tasks))
+    return launches
+
+
+def _spread_of(configuration: Configuration) -> _Spread:
+    return configuration.ranks, configuration.parallel

@@ -1,0 +1,41 @@
+"""Plain PyTorch on a configuration's own micro-batches, for an error past the tolerance."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accum_bench.run.job import Task
+from accum_bench.run.worker.context import Rig
+from accum_bench.workloads.runtime.placing import placed
+from accum_impls import Objective
+from accum_impls.verify._comparison import Distance, distance
+from accum_impls.verify._oracle import in_parts
+from accum_impls.verify._precision import Gradient
+from accum_impls.verify._signatures import counts_in, sums_in
+
+
+def on_the_same_micro_batches(rig: Rig, task: Task, oracle: Gradient) -> Distance | None:
+    """Those of all ranks, one after another. None for a loss that only a window can weigh."""
+    entrant, rows, precision = rig.entrant(task), rig.rows(task), rig.configuration(task).precision
+    objective = rig.work.objective(entrant.name, entrant.ranks, precision)
+    if not isinstance(objective, Objective):
+        return None
+    loaded = (entrant.load(rows, rank) for rank in range(entrant.ranks))
+    pieces = [piece for each in loaded for piece in entrant.split(each)]
+    counts = [counts_in(objective.count(piece)) for piece in pieces]
+
+    def share(piece: Any, model: nn.Module) -> Tensor:
+        sums = sums_in(objective.loss(model, placed(piece, rig.device, precision)))
+        totals = {name: sum(each.get(name, 0) for each in counts) for name in sums}
+        means = [sums[name].double() / total for name, total in totals.items() if total]
+        return sum(means, torch.zeros(()))
+
+    model, shares = rig.new_model(), [partial(share, piece) for piece in pieces]
+    try:
+        with rig.work.checking(precision):
+            plain = in_parts(model, shares, precision, scaled=entrant.takes_scaler)
+    except ValueError:  # causal_lm() corrects a model's own count only inside a window
+        return None
+    return distance(plain.gradient, oracle)

@@ -1,0 +1,20 @@
+"""How fast the nodes' network is, so that a report says what it was measured on."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from accum_bench.measure.clock import seconds_of
+from accum_bench.results.schema import Link, Record
+from accum_bench.run.job import Task
+from accum_bench.run.worker.context import Rig
+
+_BYTES = 2**24
+
+
+def measure_link(rig: Rig, task: Task) -> list[Record]:
+    exchange = partial(dist.all_reduce, torch.zeros(_BYTES // 4, device=rig.device))
+    exchange()
+    seconds = max(rig.gather(seconds_of(exchange, rig.device)))
+    return [Link(ranks=rig.job.ranks, bytes=_BYTES, seconds=seconds)]

@@ -1,0 +1,1 @@
+"""accum-bench verify: checks a named strategy on generated cases."""

@@ -1,0 +1,69 @@
+"""Runs generated cases for a named strategy, in this process or on living ranks."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+
+from accum_bench.process.rank_pool import (
+    SET_UP_S,
+    LivingRanks,
+    RanksFailedError,
+    RanksTimedOutError,
+)
+from accum_bench.verify.loading import load_strategy
+from accum_impls.verify._cases.case import Case
+from accum_impls.verify._cases.runner import Runner, run_case
+from accum_impls.verify._faults import Finding
+from accum_impls.verify._verdict import Verdict, verdict_of
+
+# NCCL's watchdog ends a rank that waits too long, and gloo one whose peer sent something else.
+_OUT_OF_STEP = re.compile(r"Watchdog caught|collective.*timeout|EnforceNotMet|preamble", re.I)
+
+
+@contextmanager
+def runner_for(
+    name: str, ranks: int, device: str, parallel: str, timeout: float
+) -> Iterator[Runner]:
+    if ranks == 1:
+        yield partial(run_case, load_strategy(name), device=device)
+        return
+    with closing(LivingRanks(ranks, device, timeout)) as living:
+        living.run_within(SET_UP_S, prepare, name, parallel)
+        yield partial(run_on_ranks, living, name, device=device, parallel=parallel)
+
+
+def prepare(name: str, parallel: str) -> None:
+    """Slow imports must not count as a hang."""
+    load_strategy(name)
+    import_module("torch._dynamo")
+    if parallel != "ddp":
+        import_module("torch.distributed.fsdp")
+
+
+def run_on_ranks(
+    living: LivingRanks, name: str, case: Case, with_diagnosis: bool, *, device: str, parallel: str
+) -> Verdict:
+    try:
+        verdict = living.run(_run_named, name, case, with_diagnosis, device, parallel)[0]
+    except RanksTimedOutError as error:
+        return verdict_of(Finding("hang", str(error)))
+    except RanksFailedError as error:
+        if not _OUT_OF_STEP.search(error.output):
+            raise
+        return verdict_of(Finding("hang", "The ranks made collectives that do not match."))
+    if verdict.cause == "world_size_factor":
+        # A constant factor of 2 looks the same on two ranks, but it also shows on one.
+        alone = replace(case, windows=tuple(window[:1] for window in case.windows))
+        second = _run_named(name, alone, True, device, parallel)
+        if second.cause == "wrong_scale" and abs((second.scale or 0) - (verdict.scale or 0)) < 1e-6:
+            return replace(
+                verdict, cause=second.cause, explanation=second.explanation, fix=second.fix
+            )
+    return verdict
+
+
+def _run_named(name: str, case: Case, with_diagnosis: bool, device: str, parallel: str) -> Verdict:
+    return run_case(load_strategy(name), case, with_diagnosis, device=device, parallel=parallel)

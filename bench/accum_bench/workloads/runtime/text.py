@@ -1,0 +1,77 @@
+"""A causal language model on rows of tokens."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accum_bench.catalogue import TUNED
+from accum_bench.data.collate import Batch, collate
+from accum_bench.data.rows import Row, deal, window_rows
+from accum_bench.results.schema import Piece
+from accum_bench.workloads import huggingface
+from accum_bench.workloads.recipe import TextRecipe
+from accum_bench.workloads.transformer import Transformer
+from accum_impls import Objective, causal_lm
+from accum_impls._objective import IGNORE_INDEX
+from accum_impls.verify._precision import Precision
+
+# Keeps k the same on all ranks when the batch does not divide, as a sampler's padding does.
+_NO_TARGETS = Row([0, 0], first_target=2)
+
+
+@dataclass(frozen=True)
+class TextWork:
+    recipe: TextRecipe
+
+    def build_model(self) -> nn.Module:
+        torch.manual_seed(0)  # random weights have to be the oracle's in every launch
+        source = self.recipe.model
+        model = huggingface.load_model(source) if isinstance(source, str) else Transformer(source)
+        return model.train()
+
+    def rows(self, batch: int, window: int) -> list[Row]:
+        return window_rows(self.recipe.rows, batch, window)
+
+    def few_rows(self) -> list[Row]:
+        return [Row(self.recipe.rows[0].ids[:8], first_target=1)]
+
+    def collate(self, rows: list[Row]) -> Batch:
+        return collate(rows)
+
+    def micro_batches(self, rows: list[Row], size: int, rank: int, ranks: int) -> list[Batch]:
+        """Each is padded to its own longest row. The window's longest would flatter `tuned`."""
+        dealt = deal(rows, ranks)
+        starts = range(0, size * math.ceil(len(dealt[0]) / size), size)
+        return [collate(dealt[rank][start : start + size] or [_NO_TARGETS]) for start in starts]
+
+    def objective(self, strategy: str, ranks: int, precision: Precision) -> Objective:
+        # A balance loss is measured, and fails its check against the oracle.
+        return causal_lm(chunked_head=strategy == TUNED, per_micro_batch_statistics=True)
+
+    def mean_loss(
+        self, rows: list[Row], device: torch.device, precision: Precision
+    ) -> Callable[[nn.Module], Tensor]:
+        """The model's own loss, so that the oracle shares nothing with causal_lm()."""
+        batch = {name: value.to(device) for name, value in collate(rows).items()}
+        return lambda model: model(**batch)["loss"]
+
+    def split_and_whole(
+        self, rows: list[Row], twin: nn.Module, device: torch.device
+    ) -> tuple[float, None]:
+        summed = sum(self.mean_loss([r], device, "fp64")(twin).item() * r.targets for r in rows)
+        return summed / sum(row.targets for row in rows), None
+
+    def checking(self, precision: Precision) -> AbstractContextManager[Any]:
+        return nullcontext()  # the float64 twin widens its own forward, and dropout is off
+
+    def piece(self, batch: Batch) -> Piece:
+        return Piece(
+            width=batch["input_ids"].shape[1],
+            tokens=int(batch["attention_mask"].sum()),
+            targets_by_row=(batch["labels"] != IGNORE_INDEX).sum(dim=1).tolist(),
+        )

@@ -1,0 +1,192 @@
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accum_bench.data.rows import Row
+from accum_bench.errors import InputError
+from accum_bench.run.launch import Breakdown
+from accum_bench.run.plan import frameworks, sizes
+from accum_bench.run.plan.exactness import Evidence, conclude
+from accum_bench.run.plan.measurements import Bench
+from accum_bench.run.plan.settings import candidates, in_words
+from accum_bench.suites.suite import load_suite
+from accum_bench.workloads.prepare import prepare_workloads
+from accum_bench.workloads.recipe import TextRecipe
+from tests.bench.conftest import accum_bench
+
+
+@given(batch=st.integers(1, 500))
+def test_every_candidate_keeps_every_row_and_every_divisor_is_one(batch):
+    found = sizes.candidates(batch)
+    assert found == sorted({-(-batch // k) for k in range(1, batch + 1)})
+    assert all(sum(sizes.sizes_of(batch, rows)) == batch for rows in found)
+    for limit in (1, len(found) // 2 + 1):
+        timed = sizes.worth_timing(found[:limit], batch)
+        assert timed[-1] == found[limit - 1]
+        assert any(batch % rows == 0 for rows in timed)
+
+
+def test_the_remainder_is_kept():
+    assert sizes.sizes_of(10, 4) == [4, 4, 2]  # where 10 // 4 passes of 4 train on 8
+
+
+def test_amounts_of_memory():
+    amounts = {
+        "2GiB": 2**31,
+        "2 gb": 2 * 10**9,
+        "1.5G": 3 * 2**29,
+        "300MB": 3 * 10**8,
+        "64Mi": 2**26,
+    }
+    assert {text: sizes.bytes_in(text) for text in amounts} == amounts
+    for text in ("24", "0GB", "-1GB", "lots"):
+        with pytest.raises(InputError, match="with its unit"):
+            sizes.bytes_in(text)
+
+
+WHOLE, EVEN, UNEVEN = (4, 4), (4, 2), (5, 2)
+EXACT = {WHOLE: 0, EVEN: 0, UNEVEN: 0}
+NO_ROOM = Breakdown("oom", "out of memory", "")
+
+
+@pytest.mark.parametrize(
+    ("errors", "has_equal_counts", "splits", "said"),
+    [
+        (EXACT, False, "any", ""),
+        ({}, False, "unknown", "out of memory"),
+        ({WHOLE: 0}, False, "unknown", "out of memory"),
+        ({WHOLE: 0, EVEN: 0}, False, "unknown", "out of memory"),
+        ({WHOLE: 0, EVEN: 0}, True, "even", "could be shown"),
+        (EXACT | {EVEN: 1e-7}, False, "any", ""),
+        (EXACT | {EVEN: 1e-5}, False, "whole", "not exact on any split"),
+        (EXACT | {WHOLE: math.nan}, False, "none", "even without a split"),
+        (EXACT | {EVEN: 0.1}, False, "whole", "not exact on any split"),
+        (EXACT | {UNEVEN: 0.1}, True, "even", "is exact only"),
+    ],
+)
+def test_only_splits_that_were_checked_are_exact(errors, has_equal_counts, splits, said):
+    evidence = Evidence([], errors, NO_ROOM, has_equal_counts)
+    found = conclude("token_normalized", evidence, has_equal_counts)
+    assert (found.splits, said in found.reason) == (splits, True)
+
+
+def test_rows_that_are_alike_by_chance_do_not_clear_a_users_strategy():
+    assert conclude("own.py:loop", Evidence([], EXACT, None, True), False).splits == "unknown"
+
+
+RANDOM = """
+import torch
+from accum_impls import Objective
+
+def work():
+    loss = lambda model, rows: model(rows + torch.randn_like(rows)).square().sum()
+    return torch.nn.Linear(4, 1), torch.randn(16, 4), Objective(loss, len)
+"""
+
+
+def test_no_answer_is_no_plan(tmp_path):
+    (tmp_path / "own.py").write_text(RANDOM)
+    options = "--workload own.py:work --batch 8 --memory 1GiB --device cpu --json plan.json"
+    done = accum_bench(tmp_path, f"plan {options}")
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "random even with its dropout off" in done.stderr
+    assert not (tmp_path / "plan.json").exists()
+
+
+def checked(framework, recipe, batch_fits=False):
+    pytest.importorskip("lightning" if framework == "lightning" else "accelerate")
+    from accum_bench.run.plan.trial import check_settings
+
+    settings = candidates(framework, 4, 3, batch_fits)
+    return in_words(framework, settings, check_settings(framework, settings, recipe, 1, Path.cwd()))
+
+
+def text_recipe(folder, model_type, lengths):
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = {"model_type": model_type, "num_attention_heads": 2, **sizes}
+    (folder / "config.json").write_text(json.dumps(config))
+    rows = [Row(list(range(3 + n, 3 + n + length)), 1) for n, length in enumerate(lengths)]
+    return TextRecipe(model=str(folder / "config.json"), max_length=48, rows=rows)
+
+
+# Only the last row differs, and only beyond the length at which the check cuts rows.
+RAGGED, EQUAL = [40] * 11 + [41], [40] * 12
+PLAIN = "per_device_train_batch_size=4, gradient_accumulation_steps=3"
+
+
+def test_trainer_is_offered_as_it_comes_where_it_is_exact(tmp_path):
+    assert checked("transformers", text_recipe(tmp_path, "llama", RAGGED)) == f"Trainer: {PLAIN}."
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "bert"])
+def test_trainer_is_mended_where_it_miscounts(tmp_path, model_type):
+    wrong, instead = checked("transformers", text_recipe(tmp_path, model_type, EQUAL)).split("\n")
+    assert "not exact" in wrong
+    assert "one more for each row" in wrong
+    assert instead.endswith(f"{PLAIN}, after model.loss_type = 'ForCausalLM'.")
+
+
+CLASSIFIER = """
+import torch, transformers
+from accum_impls import Objective
+
+def work():
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    config = transformers.BertConfig(vocab_size=64, **sizes)
+    model = transformers.BertForSequenceClassification(config)
+    batch = {"input_ids": torch.randint(64, (12, 6)), "labels": torch.randint(2, (12,))}
+    count = lambda batch: len(batch["labels"])
+    return model, batch, Objective(lambda model, batch: model(**batch).loss * count(batch), count)
+"""
+
+
+def test_trainer_is_mended_where_it_never_divides(tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "classifier.py").write_text(CLASSIFIER)
+    options = {"workload": f"{tmp_path}/classifier.py:work", "batch": 12, "ranks": 1, "steps": 1}
+    (prepared,) = prepare_workloads(load_suite("default", options), tmp_path, print)
+    wrong, instead = checked("transformers", prepared.recipe).split("\n")
+    assert "never divided by k" in wrong
+    assert instead.endswith(f"{PLAIN}, after model.accepts_loss_kwargs = False.")
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+def test_averaged_means_are_offered_only_where_they_are_exact(tmp_path, framework):
+    assert re.fullmatch(
+        r"\w+: batch_size=4, \w+=3\.", checked(framework, text_recipe(tmp_path, "llama", EQUAL))
+    )
+    ragged = text_recipe(tmp_path, "llama", RAGGED)
+    assert checked(framework, ragged).endswith("averaged.\n  Exact instead: the call above.")
+    assert re.search(r"instead: batch_size=12, \w+=1\.$", checked(framework, ragged, True))
+
+
+def test_a_framework_that_is_not_installed_is_not_offered(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(frameworks, "find_spec", lambda _: None)
+    bench = Bench(None, "token_normalized", 12, "cpu", "fp32", 60)
+    lines = list(frameworks.framework_lines(bench, 1, 4, True))
+    assert len(lines) == 3
+    assert all("not checked" in line and "pip install" in line for line in lines)
+    assert not any("=" in line for line in lines)
+
+
+@pytest.mark.timeout(400)
+def test_a_prime_batch_is_planned_within_the_memory(tmp_path):
+    command = [sys.executable, "-m", "accum_bench", "plan", "--batch=13", "--memory=32MiB"]
+    command += ["--max-length=64", "--steps=1", "--repeats=1", "--device=cpu", "--json=plan.json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert sum(plan["micro_batch_sizes"]) == 13
+    assert max(plan["micro_batch_sizes"]) < 13
+    assert 14 < plan["peak_mib"] <= 32  # weights, gradient and AdamW's state take 14
+    assert "too large" in done.stdout
+    assert "Trainer: not " in done.stdout  # the built-in model takes no count of targets
