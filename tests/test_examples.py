@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from accum_bench.run.launch import torchrun_environment
+from accum_bench.process.torchrun import torchrun_environment
 from accum_impls import Objective, split, token_normalized, verify
 from accum_impls._core.terms import mean_loss
 from tests import ROOT

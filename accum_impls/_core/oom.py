@@ -19,10 +19,10 @@ from accum_impls._core.trained_tensors import Trained, add_back
 from accum_impls._core.window import as_list
 from accum_impls._objective import Objective, WholeBatchObjective
 
-# On a CPU it is a plain RuntimeError, so the text has to tell.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can(no|')t allocate memory|could not create a primitive$|bad_alloc"
-    r"|ALLOC_FAILED",
+# On a CPU it is a plain RuntimeError or an abort, so the text has to tell.
+OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out of memory|can(no|')t allocate memory|bad_alloc|ALLOC_FAILED"
+    r"|could not create a primitive(?! descriptor)",
     re.IGNORECASE,
 )
 _FITS, _TOO_LARGE, _ONE_ROW_TOO_LARGE = range(3)
@@ -79,7 +79,7 @@ class _Backoff:
                 return error.args[0], None
             except (RuntimeError, MemoryError) as error:
                 is_oom = isinstance(error, torch.OutOfMemoryError | MemoryError)
-                if not (is_oom or _OUT_OF_MEMORY.search(str(error))):
+                if not (is_oom or OUT_OF_MEMORY.search(str(error))):
                     raise
                 if deferral.ranks is None:
                     _require_a_single_rank(Ranks(model, options.get("group")), error)

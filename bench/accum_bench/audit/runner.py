@@ -5,10 +5,9 @@ import os
 import re
 import shlex
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,16 +20,13 @@ from accum_bench.audit.guard.scratch import work_paths
 from accum_bench.audit.options import Request, Split
 from accum_bench.audit.probe.settings import LOG, MARKS, RECORDS, Settings
 from accum_bench.errors import ExitStatus, InputError
-from accum_bench.process.process_tree import Family
+from accum_bench.process.failures import out_of_memory_line
+from accum_bench.process.supervisor import Child
 
 WIDENED = {"off-autocast", "off-16_bits"}
-_POLL_S = 0.05
 _LOADS_WITHIN_S = 30
 _LOG_LINES = 25
-_LOG_BYTES = 2**18
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can('t|not) allocate memory|MemoryError|ALLOC_FAILED|bad_alloc", re.IGNORECASE
-)
+_LOG_CHARACTERS = 2**18
 _HOW_IT_LOADS = (
     "It comes through PYTHONPATH and sitecustomize, so the command has to start Python on this "
     "machine with the environment that it is given, and without -I, -E or -S."
@@ -75,8 +71,8 @@ class Runner:
         while True:
             folder = self.folder / str(next(self._numbers))
             settings = replace(self._settings(folder, split), **options)
-            ending = self._start(command, settings)
-            finished, log = Finished(split, folder / RECORDS, _marks(folder)), _end_of(folder / LOG)
+            ending, log = self._start(command, settings)
+            finished = Finished(split, folder / RECORDS, _marks(folder))
             if "cannot_start" in finished.marks:
                 raise InputError(f"Cannot start {command[0]!r}: {log}.")
             has_crashed = isinstance(ending, int) and ending != 0
@@ -94,27 +90,15 @@ class Runner:
                 finished.marks.add("crashed")
             return finished
 
-    def _start(self, command: list[str], settings: Settings) -> int | str:
+    def _start(self, command: list[str], settings: Settings) -> tuple[int | str, str]:
+        """The exit status or why the script was stopped, and the end of its output."""
         folder = Path(settings.folder)
         guarded = self.sandbox.command_for(command, settings)
-        variables = environment.prepare(settings)
-        with (folder / LOG).open("ab") as log:
-            process = subprocess.Popen(
-                guarded,
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C reaches this process alone, which cleans up
-            )
-        family = Family(process, str(folder))
-        try:
-            ending = self._follow(process, family, folder)
-        finally:
-            with _uninterrupted():
-                family.kill()
+        child = Child(guarded, environment.prepare(settings), folder / LOG, is_users=True)
+        with closing(child):
+            ending = self._follow(child, folder)
         self.sandbox.finish(command, settings)
-        return ending
+        return ending, _end_of(child.output())
 
     def _settings(self, folder: Path, split: Split) -> Settings:
         request, command = self.request, self.request.command_for(split)
@@ -133,28 +117,23 @@ class Runner:
             work=work_paths(command),
         )
 
-    def _follow(
-        self, process: "subprocess.Popen[bytes]", family: Family, folder: Path
-    ) -> int | str:
-        """The exit status, or why the script is to be stopped."""
-        started = time.monotonic()
-        for poll in itertools.count():
-            status, marks, waited = process.poll(), _marks(folder), time.monotonic() - started
+    def _follow(self, child: Child, folder: Path) -> int | str:
+        child.allow(self.request.timeout)
+        loads_by = time.monotonic() + min(_LOADS_WITHIN_S, self.request.timeout)
+
+        def reason_to_stop() -> str:
+            marks = _marks(folder)
             done = [each.split("-") for each in marks if each.startswith("done-")]
             if done and len(done) >= int(done[0][2]):
                 return "done"
-            if status is not None:
-                return status
+            if child.status is not None:
+                return ""
             if "stuck" in marks or any(each.startswith("unsupported-") for each in marks):
                 return "stuck"
-            if "loaded" not in marks and waited > min(_LOADS_WITHIN_S, self.request.timeout):
-                return "unguarded"
-            if waited > self.request.timeout:
-                break
-            if poll % 10 == 0:
-                family.look()
-            time.sleep(_POLL_S)
-        return "timeout"
+            return "unguarded" if "loaded" not in marks and time.monotonic() > loads_by else ""
+
+        child.wait_until(reason_to_stop)
+        return reason_to_stop() or ("timeout" if child.status is None else child.status)
 
     def _require_steps(self, finished: Finished, ending: int | str, log: str) -> None:
         run, marks = f"The {finished.split.title} run ({finished.split})", finished.marks
@@ -173,7 +152,7 @@ class Runner:
             message = f"{run} crashed {when}, and ended {how}."
             if "loaded" not in marks:
                 message += " It never loaded the probe."
-            if _OUT_OF_MEMORY.search(log) or ending == -signal.SIGKILL:
+            if out_of_memory_line(log) or ending == -signal.SIGKILL:
                 if finished.split.micro_batch > 1:
                     message += _with_fewer_rows(finished)
                     raise BatchTooLargeError(message, ExitStatus.LAUNCH_FAILED, log, marks)
@@ -212,10 +191,8 @@ def _marks(folder: Path) -> set[str]:
     return set(os.listdir(folder / MARKS))
 
 
-def _end_of(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - _LOG_BYTES, 0))
-        text = file.read().decode(errors="replace")
+def _end_of(output: str) -> str:
+    text = output[-_LOG_CHARACTERS:]
     # torchrun follows the script's own traceback with pages of its own.
     text = (
         re.split(r"^[WE]\d{4} [\d:.]+ \d+ \S*elastic/multiprocessing", text, flags=re.M)[0] or text
@@ -224,13 +201,3 @@ def _end_of(log: Path) -> str:
     text = re.sub(r"\x1b\[[\d;?]*[A-Za-z]|[\x00-\x08\x0e-\x1f]", "", text)
     lines = [line.rpartition("\r")[2][:300] for line in text.replace("\r\n", "\n").split("\n")]
     return "\n".join([line for line in lines if line.strip()][-_LOG_LINES:])
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C waits until the cleaning is done."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -2,16 +2,17 @@
 
 import random
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from accum_bench.peers import trials
 from accum_bench.peers.entrants import ENTRANTS
+from accum_bench.process.failures import ChildFailure
 from accum_bench.process.isolation import Isolation
 from accum_bench.results import store
 from accum_bench.results.schema import EpochCheck, EpochTiming, Failure, Stage
 from accum_bench.results.sources import Sources
-from accum_bench.run.launch import Breakdown
 from accum_bench.run.sweep import Display
 from accum_bench.workloads.recipe import TextRecipe
 
@@ -35,10 +36,14 @@ class Race:
         ]
         drivers = dict.fromkeys(ENTRANTS[each.strategy].driver for each in header.configurations)
         modules = [trials.__name__, *drivers, "transformers.models.auto.modeling_auto"]
-        self._isolation = Isolation(folder, header.configurations[0].device, modules, timeout)
+        self._isolation = Isolation(header.configurations[0].device, modules, timeout)
         self._done, self._total = 0, 1 + len(self._trials) * (1 + header.repeats)
 
     def run(self) -> None:
+        with closing(self._isolation):
+            self._run()
+
+    def _run(self) -> None:
         if not self._attempt("oracle", "float64 oracle", trials.compute_oracle, self._trials[0]):
             return
         shuffler, running = random.Random(0), self._trials
@@ -87,7 +92,7 @@ class Race:
         found = self._isolation.run(function, trial, *args)
         self._sources.require_unchanged()
         self._done += 1
-        if not isinstance(found, Breakdown):
+        if not isinstance(found, ChildFailure):
             store.append(self._out, found)
             return found
         status, message, log = found

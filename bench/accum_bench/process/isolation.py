@@ -1,86 +1,87 @@
-"""Runs a trial in a fresh process, so that no framework's patches or heap reach another."""
+"""Runs each call in a fresh process, so that no framework's patches or heap reach another."""
 
 import multiprocessing
 import os
-import traceback
+import signal
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
+from accum_bench.process import calls
+from accum_bench.process.failures import ChildFailure
 from accum_bench.process.machine import usable_cores
+from accum_bench.process.supervisor import LEAST_SET_UP_S, environment_with
 from accum_bench.results.schema import Device
-from accum_bench.run.launch import OUT_OF_MEMORY, Breakdown, exit_with
-from accum_impls.verify._errors import quote
 
 Result = TypeVar("Result")
 
 
 class Isolation:
-    def __init__(self, folder: Path, device: Device, modules: list[str], timeout: float) -> None:
-        self._folder, self._timeout = folder, timeout
-        # Importing the frameworks takes longer than most trials, but CUDA does not survive a fork.
-        self._context: Any = multiprocessing.get_context(
-            "forkserver" if device == "cpu" else "spawn"
-        )
-        self._context.set_forkserver_preload(modules)
-        threads = str(usable_cores())
-        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-        os.environ.update(
-            OMP_NUM_THREADS=threads,
-            MKL_NUM_THREADS=threads,
-            HF_HUB_OFFLINE="1",
-            HF_HUB_DISABLE_TELEMETRY="1",
-            CUDA_VISIBLE_DEVICES=first_gpu * (device == "cuda"),  # Trainer would take them all
-        )
+    """On a CPU, `modules` are imported once, by a process that forks itself for each call."""
 
-    def run(self, function: Callable[..., Result], *args: Any) -> Result | Breakdown:
-        log = self._folder / "log"
-        log.write_bytes(b"")
-        receiver, sender = self._context.Pipe(duplex=False)
-        process = self._context.Process(
-            target=_serve, args=(sender, os.getpid(), log, function, args)
-        )
-        self._start(process)
+    def __init__(self, device: Device, modules: list[str], timeout: float) -> None:
+        self._forks, self._modules, self._timeout = device == "cpu", modules, timeout
+        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        environment = environment_with(usable_cores()) | {
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "CUDA_VISIBLE_DEVICES": first_gpu if device == "cuda" else "",  # or Trainer takes all
+        }
+        self._process = calls.Callees(_command, environment, 1)
+
+    def run(self, function: Callable[..., Result], *args: Any) -> Result | ChildFailure:
+        work = partial(function, *args)
+        try:
+            if not self._process.are_running:
+                self._process.call(LEAST_SET_UP_S, partial(_import, self._modules))
+            if self._forks:
+                error, result = self._process.call(self._timeout, partial(_in_a_fork, work))[0]
+                return result if error is None else self._process.failure(error)
+            return self._process.call(self._timeout, work)[0]
+        except calls.CallFailedError as failed:
+            return failed.failure
+        finally:
+            if not self._forks:  # CUDA does not survive a fork
+                self.close()
+
+    def close(self) -> None:
+        self._process.close()
+
+
+def _command(folder: Path) -> list[str]:
+    return [sys.executable, "-m", calls.__name__, str(folder)]
+
+
+def _import(modules: list[str]) -> None:
+    for name in modules:
+        with suppress(ImportError):  # only the call that needs it is to fail
+            import_module(name)
+
+
+def _in_a_fork(work: Callable[[], Any]) -> tuple[str | None, Any]:
+    os.ftruncate(sys.stderr.fileno(), 0)  # the log is this call's alone
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_send_answer, args=(sender, work))
+    with receiver:
+        process.start()
         sender.close()
         try:
-            if not receiver.poll(self._timeout):
-                return Breakdown("timeout", f"no answer within {self._timeout:g} s", _text(log))
-            answer = receiver.recv()
+            return receiver.recv()
         except EOFError:
             process.join()
-            answer = f"the process ended with status {process.exitcode}"
+            status = process.exitcode or 0
+            how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
+            return f"the process ended {how}", None
         finally:
             process.kill()
             process.join()
-            receiver.close()
-        if isinstance(answer, str):
-            return Breakdown("oom" if OUT_OF_MEMORY.search(answer) else "crash", answer, _text(log))
-        return answer
-
-    def _start(self, process: Any) -> None:
-        """Away from the user's files, which could shadow a module."""
-        users_folder = os.getcwd()
-        os.chdir(self._folder)
-        try:
-            process.start()
-        finally:
-            os.chdir(users_folder)
 
 
-def _serve(
-    sender: Connection, parent: int, log: Path, function: Callable[..., Any], args: tuple[Any, ...]
-) -> None:
-    exit_with(parent)
-    with log.open("ab") as file:
-        for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
-    try:
-        sender.send(function(*args))
-    except Exception as error:
-        traceback.print_exc()
-        sender.send(quote(error))
-
-
-def _text(log: Path) -> str:
-    return log.read_text(errors="replace")
+def _send_answer(sender: Connection, work: Callable[[], Any]) -> None:
+    sender.send(calls.answer_of(work))

@@ -1,86 +1,219 @@
-"""The line between the first node's command and the others', on the port after torchrun's."""
+"""Messages between the first node's command and the others'.
+
+They go through a store of torch's on the first node, on the port after torchrun's.
+"""
 
 import ipaddress
 import json
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import psutil
 
-from accum_bench.errors import InputError
+from accum_bench.errors import InputError, first_line
 from accum_bench.process.rendezvous import Rendezvous
 
-_GREETING = b"accum-bench node"
-_GREETING_S = 10
+_POLL_S = 0.1
+_HEARTBEAT_S = 1
+_SILENCE_S = 60  # a store does not tell when a client is gone
+_FAREWELL_S = 10
 
 
 class NodeLostError(Exception):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass
+class _Channel:
+    """Numbered keys that carry one node's messages to another, in order."""
+
+    sender: int
+    receiver: int
+    position: int = 0
+
+    def key(self) -> str:
+        return f"message/{self.sender}/{self.receiver}/{self.position}"
+
+
+@dataclass
 class Nodes:
-    """The first node has a connection to each of the others, and they have one to it."""
+    """The first node, number 0, talks with each of the others, and they talk only with it."""
 
     rendezvous: Rendezvous
-    is_first: bool
-    address: str
-    connections: list[Connection]
+    number: int = 0
+    address: str = "127.0.0.1"
+    store: Any = None
+    _heartbeats: dict[int, tuple[int, float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        partners = range(1, self.count) if self.is_first else [0]
+        self._outgoing = [_Channel(self.number, each) for each in partners]
+        self._incoming = [_Channel(each, self.number) for each in partners]
 
     @property
     def count(self) -> int:
         return self.rendezvous.nnodes
 
     @property
-    def interface(self) -> str | None:
+    def is_first(self) -> bool:
+        return self.number == 0
+
+    @property
+    def interfaces(self) -> list[str]:
         cards = psutil.net_if_addrs().items()
-        return next((name for name, own in cards for e in own if e.address == self.address), None)
+        return [name for name, own in cards for each in own if each.address == self.address]
 
     def send(self, message: Any) -> None:
         with self._noticing_loss():
-            for connection in self.connections:
-                connection.send_bytes(json.dumps(message).encode())
+            for channel in self._outgoing:
+                self.store.set(channel.key(), json.dumps(message))
+                channel.position += 1
 
     def receive(self) -> list[Any]:
-        """One message from each connection."""
+        """One message from each node that this one talks with."""
         with self._noticing_loss():
-            return [json.loads(connection.recv_bytes()) for connection in self.connections]
+            return [self._next_of(channel) for channel in self._incoming]
 
     def has_news(self) -> bool:
-        return any(connection.poll() for connection in self.connections)
+        """Whether `receive` has something from some node: a message, or that it is lost."""
+        with suppress(NodeLostError), self._noticing_loss():
+            return any(map(self._has_message, self._incoming))
+        return True
+
+    def wait_until_gone(self) -> None:
+        """The store ends with the first node's command, so that one leaves last."""
+        deadline = time.monotonic() + _FAREWELL_S
+        for channel in self._incoming:
+            while not self._is_gone(channel.sender) and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+
+    def _next_of(self, channel: _Channel) -> Any:
+        while not self._has_message(channel):
+            time.sleep(_POLL_S)
+        message = json.loads(self.store.get(channel.key()))
+        channel.position += 1
+        return message
+
+    def _has_message(self, channel: _Channel) -> bool:
+        is_gone = self._is_gone(channel.sender)  # first, so that its last message is still read
+        if self.store.check([channel.key()]):
+            return True
+        if is_gone:
+            raise self._loss()
+        return False
+
+    def _is_gone(self, node: int) -> bool:
+        beats, now = self.store.add(f"heartbeats/{node}", 0), time.monotonic()
+        if node not in self._heartbeats or self._heartbeats[node][0] != beats:
+            self._heartbeats[node] = beats, now
+        return self.store.check([f"left/{node}"]) or now - self._heartbeats[node][1] > _SILENCE_S
 
     @contextmanager
     def _noticing_loss(self) -> Iterator[None]:
         try:
             yield
-        except (EOFError, OSError):
-            who = "Another node" if self.is_first else "The first node"
-            raise NodeLostError(f"{who} has ended or cannot be reached; see its output.") from None
+        except RuntimeError:  # torch's DistError is one
+            raise self._loss() from None
+
+    def _loss(self) -> NodeLostError:
+        who = "Another node" if self.is_first else "The first node"
+        return NodeLostError(f"{who} has ended or cannot be reached; see its output.")
 
 
 @contextmanager
 def joining(rendezvous: Rendezvous, timeout: float, say: Callable[[str], None]) -> Iterator[Nodes]:
     if rendezvous.nnodes == 1:
-        yield Nodes(rendezvous, True, "127.0.0.1", [])
+        yield Nodes(rendezvous)
         return
     host, port = rendezvous.endpoint
+    if listener := _listen(rendezvous, host, port + 1):
+        say(f"Waiting for the other nodes on port {port + 1}")
+        nodes = _as_the_first(rendezvous, listener, timeout)
+    else:
+        say(f"Joining the first node at {host}, port {port + 1}")
+        nodes = _as_another(rendezvous, host, port + 1, timeout)
+    with _present(nodes):
+        yield nodes
+
+
+def _as_the_first(rendezvous: Rendezvous, listener: socket.socket, timeout: float) -> Nodes:
+    from torch.distributed import TCPStore
+
+    host, port = listener.getsockname()[:2]
+    store = TCPStore(
+        "localhost" if ipaddress.ip_address(host).is_unspecified else host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),  # or it would listen on every interface
+    )
     deadline = time.monotonic() + timeout
-    with ExitStack() as stack:
-        if listener := _listen(rendezvous, host, port + 1):
-            say(f"Waiting for the other nodes on port {port + 1}")
-            stack.enter_context(listener)
-            lines = _accept(listener, rendezvous.nnodes - 1, deadline)
-        else:
-            say(f"Joining the first node at {host}, port {port + 1}")
-            lines = [_connect(host, port + 1, deadline)]
-        address = lines[0].getsockname()[0]
-        connections = [stack.enter_context(_as_connection(line)) for line in lines]
-        yield Nodes(rendezvous, listener is not None, address, connections)
+    while (present := 1 + store.add("joined", 0)) < rendezvous.nnodes:
+        if time.monotonic() > deadline:
+            raise NodeLostError(f"Only {present} of {rendezvous.nnodes} nodes came in time.")
+        time.sleep(_POLL_S)
+    return Nodes(rendezvous, 0, _address_towards(store.get("address").decode()), store)
+
+
+def _as_another(rendezvous: Rendezvous, host: str, port: int, timeout: float) -> Nodes:
+    from torch.distributed import TCPStore
+
+    # Waits here, since the store would print a stack trace for each try and ignore Ctrl-C.
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            with socket.create_connection((host, port), _FAREWELL_S) as connection:
+                address, first = connection.getsockname()[0], connection.getpeername()[0]
+            store = TCPStore(first, port, timeout=timedelta(seconds=timeout))
+            store.set("address", address)
+            number = store.add("joined", 1)
+            break
+        except socket.gaierror as error:
+            raise InputError(f"Cannot find the first node's address {host}: {error}") from error
+        except (OSError, RuntimeError) as error:
+            if time.monotonic() > deadline:
+                message = f"The first node did not answer in time: {first_line(error)}"
+                raise NodeLostError(message) from error
+            time.sleep(0.5)
+    if number >= rendezvous.nnodes:
+        raise InputError(f"The first node has its {rendezvous.nnodes} nodes already (--nnodes).")
+    return Nodes(rendezvous, number, address, store)
+
+
+@contextmanager
+def _present(nodes: Nodes) -> Iterator[None]:
+    has_left = threading.Event()
+
+    def beat() -> None:
+        with suppress(RuntimeError):
+            while not has_left.wait(_HEARTBEAT_S):
+                nodes.store.add(f"heartbeats/{nodes.number}", 1)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_left.set()
+        thread.join(_FAREWELL_S)
+        with suppress(RuntimeError):
+            nodes.store.set(f"left/{nodes.number}", "")
+            if nodes.is_first:
+                nodes.wait_until_gone()
+
+
+def _address_towards(host: str) -> str:
+    """This machine's address on the route to `host`. Connecting a UDP socket sends nothing."""
+    family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]
 
 
 def _listen(rendezvous: Rendezvous, host: str, port: int) -> socket.socket | None:
@@ -108,41 +241,3 @@ def _means_this_machine_only(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def _accept(listener: socket.socket, others: int, deadline: float) -> list[socket.socket]:
-    lines: list[socket.socket] = []
-    while len(lines) < others:
-        if not wait([listener], deadline - time.monotonic()):
-            raise NodeLostError(f"Only {len(lines) + 1} of {others + 1} nodes came in time.")
-        line = listener.accept()[0]
-        line.settimeout(_GREETING_S)
-        with suppress(OSError):
-            if line.recv(len(_GREETING)) == _GREETING:
-                lines.append(line)
-                continue
-        line.close()
-    return lines
-
-
-def _connect(host: str, port: int, deadline: float) -> socket.socket:
-    while True:
-        try:
-            line = socket.create_connection((host, port), _GREETING_S)
-            line.sendall(_GREETING)
-            return line
-        except socket.gaierror as error:
-            raise InputError(f"Cannot find the first node's address {host}: {error}") from error
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise NodeLostError(f"The first node did not answer in time: {error}") from error
-            time.sleep(0.5)
-
-
-def _as_connection(line: socket.socket) -> Connection:
-    line.settimeout(None)
-    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a node may vanish without a word
-    if hasattr(socket, "TCP_KEEPIDLE"):
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
-    return Connection(line.detach())

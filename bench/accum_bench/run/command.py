@@ -14,6 +14,7 @@ from accum_bench.output.folder import Output, stamp
 from accum_bench.process import machine
 from accum_bench.process.nodes import NodeLostError, Nodes, joining
 from accum_bench.process.rendezvous import Rendezvous
+from accum_bench.process.supervisor import LEAST_SET_UP_S
 from accum_bench.results import store
 from accum_bench.results.schema import Footer, Header
 from accum_bench.results.sources import Sources
@@ -22,8 +23,6 @@ from accum_bench.run.multinode import Convoy
 from accum_bench.run.sweep import Sweep
 from accum_bench.suites.suite import load_suite
 from accum_bench.workloads.recipe import Recipe
-
-_LEAST_WAIT_S = 120  # a short --timeout is meant for steps, not for nodes to start
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def run_suite(request: Request) -> ExitStatus:
         raise InputError(f"--ranks counts all nodes, so {count} nodes need at least {count}.")
     try:
         with (
-            joining(request.rendezvous, max(suite.timeout, _LEAST_WAIT_S), _say) as nodes,
+            joining(request.rendezvous, max(suite.timeout, LEAST_SET_UP_S), _say) as nodes,
             tempfile.TemporaryDirectory(prefix="accum-bench-") as folder,
         ):
             if nodes.is_first:

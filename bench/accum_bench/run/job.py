@@ -1,6 +1,5 @@
-"""What the sweep and its ranks tell each other, through files in the launch's folder."""
+"""What the sweep and its ranks tell each other."""
 
-import os
 from pathlib import Path
 
 from pydantic import Field
@@ -16,10 +15,6 @@ from accum_bench.results.schema import (
     Stage,
 )
 from accum_bench.workloads.recipe import Recipe, StoredRecipe
-
-JOB_FILE = "job.json"
-PROGRESS_FILE = "progress.jsonl"
-ERROR_FILES = "error-*.json"
 
 
 class Task(Frozen):
@@ -43,7 +38,6 @@ class Job(Frozen):
     tasks: list[Task]
     oracle_folder: Path
     timeout: float
-    sweep_pid: int = Field(default_factory=os.getpid)
     users_folder: Path = Field(default_factory=Path.cwd)
 
     @property
@@ -57,8 +51,3 @@ class Progress(Frozen):
 
     records: list[Record]
     sources: list[Source] = Field(default_factory=list)  # what the user's code has read meanwhile
-
-
-class RankError(Frozen):
-    time: float
-    message: str

@@ -7,10 +7,12 @@ from itertools import count
 from pathlib import Path
 
 from accum_bench.errors import ExitStatus, InputError
+from accum_bench.process.failures import ChildFailure
 from accum_bench.process.nodes import Nodes
+from accum_bench.process.torchrun import Placement
 from accum_bench.results.schema import Header
 from accum_bench.run.job import Job, Progress
-from accum_bench.run.launch import Breakdown, Placement, launch
+from accum_bench.run.launch import launch
 from accum_bench.workloads.recipe import RANDOM_PARTS, Recipe
 
 _AGREED = {"workloads", "configurations", "steps"}
@@ -46,13 +48,13 @@ class Convoy:
                 "Python, and seed what a workload of your own draws."
             )
 
-    def lead(self, job: Job, on_progress: Callable[[Progress], None]) -> Breakdown | None:
+    def lead(self, job: Job, on_progress: Callable[[Progress], None]) -> ChildFailure | None:
         if job.nodes == 1:
             return launch(job, on_progress)
         self._nodes.send(job.model_dump(mode="json", include=_ORDERED))
         own = launch(job, on_progress, self._placement())
         self._nodes.send("stop")
-        others = [Breakdown(*each) for each in self._nodes.receive()]
+        others = [ChildFailure(*each) for each in self._nodes.receive()]
         if own is None:
             return None
         causes = [each for each in (own, *others) if not _CONSEQUENCE.search(each.message)]
@@ -86,4 +88,4 @@ class Convoy:
     def _placement(self) -> Placement:
         nodes = self._nodes
         options = nodes.rendezvous.for_torchrun(next(self._launches), nodes.is_first, nodes.address)
-        return Placement(options, nodes.interface, nodes.has_news)
+        return Placement(options, nodes.interfaces, nodes.has_news)

@@ -5,6 +5,7 @@ from collections import deque
 from pathlib import Path
 from typing import Protocol
 
+from accum_bench.process.failures import ChildFailure
 from accum_bench.results import store
 from accum_bench.results.schema import (
     JUDGING_STAGES,
@@ -18,7 +19,6 @@ from accum_bench.results.schema import (
 )
 from accum_bench.results.sources import Sources
 from accum_bench.run.job import Job, Progress, Task
-from accum_bench.run.launch import Breakdown
 from accum_bench.run.multinode import Convoy
 from accum_bench.run.resuming import unfinished
 from accum_bench.run.schedule import Launch, schedule, with_warm_ups
@@ -126,8 +126,8 @@ class Sweep:
                 self._display.show(self._done, self._total, f"{title}: {self._label(queue[0])}")
 
         self._display.show(self._done, self._total, f"{title}: starting torchrun")
-        breakdown = self._convoy.lead(job, on_progress)
-        if breakdown is None:
+        failed = self._convoy.lead(job, on_progress)
+        if failed is None:
             return []
         self._sources.require_unchanged()  # half an edit is no failure of the strategy
         if not is_set_up:
@@ -137,10 +137,10 @@ class Sweep:
                 lost |= dict.fromkeys(
                     self._affected_by(task), task.stage if is_shared else "set_up"
                 )
-            self._fail(lost, title, breakdown)
+            self._fail(lost, title, failed)
             return []
         task = queue.popleft()
-        self._fail(dict.fromkeys(self._affected_by(task), task.stage), self._label(task), breakdown)
+        self._fail(dict.fromkeys(self._affected_by(task), task.stage), self._label(task), failed)
         return [each for each in queue if each.stage != "warm_up"]
 
     def _note_written_files(self) -> None:
@@ -169,8 +169,8 @@ class Sweep:
             i for i, each in enumerate(configurations) if each.model_dump(include=shared) == key
         }
 
-    def _fail(self, stages: dict[int, Stage], label: str, breakdown: Breakdown) -> None:
-        status, message, log = breakdown
+    def _fail(self, stages: dict[int, Stage], label: str, failed: ChildFailure) -> None:
+        status, message, log = failed
         unjudged, is_final = set(), False
         for index, stage in sorted(stages.items()):
             failure = Failure(configuration=index, stage=stage, status=status, message=message)

@@ -16,8 +16,8 @@ from accum_bench.errors import InputError, unknown
 from accum_bench.process import machine
 from accum_bench.results import digests
 from accum_bench.results.sources import Sources
-from accum_bench.survey.models import every_model, model_named
 from accum_bench.survey.catalogue import DEFAULT_MODELS, FRAMEWORKS, SCENARIOS
+from accum_bench.survey.models import every_model, model_named
 from accum_bench.survey.records import Entrant, Header, Model
 from accum_bench.survey.scripts import workaround_text
 

@@ -1,7 +1,6 @@
 """Runs a survey's open cells under torchrun, on all cores, and stores each as it arrives."""
 
 import json
-import subprocess
 import tempfile
 import time
 from collections import defaultdict, deque
@@ -11,17 +10,16 @@ from typing import Any
 
 import accum_bench
 import accum_impls
+from accum_bench.process import torchrun
 from accum_bench.process.machine import usable_cores
 from accum_bench.results import store
 from accum_bench.results.sources import Sources
-from accum_bench.run import launch
 from accum_bench.run.sweep import Display
 from accum_bench.survey.catalogue import ENVIRONMENT
 from accum_bench.survey.records import Cell, Header, Survey, Task, TinyModel
 
 WORKER = "accum_bench.survey.worker"
 
-_LEAST_SET_UP_S = 180
 _MOST_TASKS = 128  # in one launch, so that a long list spreads over the cores
 _MOST_CORES = 8  # each rank holds torch and a framework in memory
 
@@ -63,17 +61,18 @@ def run_survey(
                 own = waiting.popleft()
                 running.append(_Launch(header, pythons[own[0].entrant], own, timeout, stack))
                 continue
-            time.sleep(0.2)
+            time.sleep(torchrun.POLL_S)
             for each in list(running):
                 if (arrived := each.poll()) and sources:
                     sources.require_unchanged()
                 for task, fields in arrived:
                     keep(task, fields)
-                if each.is_over:
+                if each.job.is_over:
                     running.remove(each)
-                    waiting += [list(each.left)] * bool(each.left)
+                    if each.left:
+                        waiting.append(list(each.left))
                     if each.has_failed:
-                        path = store.keep_log(out, "crash", each.log())
+                        path = store.keep_log(out, "crash", each.job.child.output())
                         display.say(f"Some cells did not finish; see {path}")
 
 
@@ -93,51 +92,38 @@ class _Launch:
     def __init__(
         self, header: Header, python: str, tasks: list[Task], timeout: float, stack: ExitStack
     ) -> None:
-        self.left, self.ranks, self._timeout = deque(tasks), tasks[0].ranks, timeout
-        self.is_over = self.has_failed = self._is_set_up = False
-        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="accum-bench-")))
-        (self._folder / "job.json").write_text(_job(header, tasks), encoding="utf-8")
+        self.left, self.ranks = deque(tasks), tasks[0].ranks
+        self.has_failed = self._is_set_up = False
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="accum-bench-")))
         # torchrun's ranks import from their folder. So another environment gets our code, and
         # none of the packages beside it.
         for package in (accum_bench, accum_impls):
-            (self._folder / package.__name__).symlink_to(package.__path__[0])
-        self._progress = stack.enter_context((self._folder / "progress.jsonl").open("w+b"))
-        command = launch.torchrun_command(self.ranks, WORKER, str(self._folder))
-        with (self._folder / "log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [python, *command[1:]],
-                cwd=self._folder,
-                env=launch.torchrun_environment(1) | ENVIRONMENT | {"TMPDIR": str(self._folder)},
-                stdin=subprocess.PIPE,  # the ranks end when it closes
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        stack.enter_context(self._process)
-        stack.callback(launch.kill_tree, self._process)
-        self._unfinished, self._deadline = b"", time.monotonic() + max(timeout, _LEAST_SET_UP_S)
+            (folder / package.__name__).symlink_to(package.__path__[0])
+        command = torchrun.torchrun_command(self.ranks, WORKER, folder, python=python)
+        environment = torchrun.torchrun_environment(1) | ENVIRONMENT
+        self.job = torchrun.RunningJob(
+            command, environment, folder, _job(header, tasks), len(tasks), timeout
+        )
+        stack.callback(self.job.close)
 
     def poll(self) -> list[tuple[Task, dict[str, Any]]]:
-        has_ended, arrived = self._process.poll() is not None, []
-        *lines, self._unfinished = (self._unfinished + self._progress.read()).split(b"\n")
-        for line in lines:
+        arrived = []
+        for line in self.job.new_lines():
             if self._is_set_up:
                 arrived.append((self.left.popleft(), json.loads(line)))
-            self._is_set_up, self._deadline = True, time.monotonic() + self._timeout
-        self.is_over = has_ended or not self.left or time.monotonic() > self._deadline
-        if self.is_over:
-            launch.kill_tree(self._process)
-        if self.is_over and self.left:
-            failure = {"status": "timeout", "explanation": "No answer within the time limit."}
-            if has_ended:
-                failure = {"status": "crash", "explanation": launch.cause_in(self.log()).message}
-            lost = 1 if self._is_set_up else len(self.left)
-            arrived += [(self.left.popleft(), dict(failure)) for _ in range(lost)]
+            self._is_set_up = True
+        if self.job.is_over:
+            self.job.close()
+            if failure := self.job.failure():
+                status = "timeout" if failure.status == "timeout" else "crash"
+                lost = [
+                    self.left.popleft() for _ in range(1 if self._is_set_up else len(self.left))
+                ]
+                arrived += [
+                    (task, {"status": status, "explanation": failure.message}) for task in lost
+                ]
         self.has_failed |= any(each.get("status") in ("crash", "timeout") for _, each in arrived)
         return arrived
-
-    def log(self) -> str:
-        return (self._folder / "log").read_text(errors="replace")
 
 
 def _job(header: Header, tasks: list[Task]) -> str:

@@ -12,7 +12,7 @@ from typing import Any, get_args
 from accum_bench.errors import ExitStatus, InputError, unknown
 from accum_bench.output.json_file import STATUSES, require_writable, write_json
 from accum_bench.process import machine
-from accum_bench.process.rank_pool import RanksFailedError
+from accum_bench.process.calls import CallFailedError
 
 _PARALLEL = ("ddp", "fsdp2")
 _EXAMPLES, _EXAMPLES_ON_RANKS = 50, 25
@@ -43,7 +43,7 @@ def verify_strategy(request: Request) -> ExitStatus:
             # What a strategy prints must not mix with the answer.
             with contextlib.redirect_stdout(sys.stderr):
                 outcome, device = _outcome(request)
-        except RanksFailedError as error:
+        except CallFailedError as error:
             print(f"{error.log}\naccum-bench: {error}".lstrip(), file=sys.stderr)
             return ExitStatus.LAUNCH_FAILED
         except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Runs generated cases for a named strategy, in this process or on living ranks."""
+"""Runs generated cases for a named strategy, in this process or on a pool of ranks."""
 
 import re
 from collections.abc import Iterator
@@ -7,12 +7,9 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
-from accum_bench.process.rank_pool import (
-    SET_UP_S,
-    LivingRanks,
-    RanksFailedError,
-    RanksTimedOutError,
-)
+from accum_bench.process.calls import CallFailedError
+from accum_bench.process.rank_pool import RankPool
+from accum_bench.process.supervisor import LEAST_SET_UP_S
 from accum_bench.verify.loading import load_strategy
 from accum_impls.verify._cases.case import Case
 from accum_impls.verify._cases.runner import Runner, run_case
@@ -30,9 +27,9 @@ def runner_for(
     if ranks == 1:
         yield partial(run_case, load_strategy(name), device=device)
         return
-    with closing(LivingRanks(ranks, device, timeout)) as living:
-        living.run_within(SET_UP_S, prepare, name, parallel)
-        yield partial(run_on_ranks, living, name, device=device, parallel=parallel)
+    with closing(RankPool(ranks, device, timeout)) as pool:
+        pool.run_within(LEAST_SET_UP_S, prepare, name, parallel)
+        yield partial(run_on_ranks, pool, name, device=device, parallel=parallel)
 
 
 def prepare(name: str, parallel: str) -> None:
@@ -44,14 +41,14 @@ def prepare(name: str, parallel: str) -> None:
 
 
 def run_on_ranks(
-    living: LivingRanks, name: str, case: Case, with_diagnosis: bool, *, device: str, parallel: str
+    pool: RankPool, name: str, case: Case, with_diagnosis: bool, *, device: str, parallel: str
 ) -> Verdict:
     try:
-        verdict = living.run(_run_named, name, case, with_diagnosis, device, parallel)[0]
-    except RanksTimedOutError as error:
-        return verdict_of(Finding("hang", str(error)))
-    except RanksFailedError as error:
-        if not _OUT_OF_STEP.search(error.output):
+        verdict = pool.run(_run_named, name, case, with_diagnosis, device, parallel)[0]
+    except CallFailedError as error:
+        if error.failure.status == "timeout":
+            return verdict_of(Finding("hang", str(error)))
+        if not _OUT_OF_STEP.search(error.failure.log):
             raise
         return verdict_of(Finding("hang", "The ranks made collectives that do not match."))
     if verdict.cause == "world_size_factor":

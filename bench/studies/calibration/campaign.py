@@ -17,7 +17,7 @@ from typing import get_args
 import hypothesis
 
 from accum_bench.process.machine import usable_cores
-from accum_bench.process.rank_pool import LivingRanks
+from accum_bench.process.rank_pool import RankPool
 from accum_impls.verify._cases.case import Case
 from accum_impls.verify._cases.generators import Scope, cases
 from accum_impls.verify._precision import Precision
@@ -64,7 +64,7 @@ def run_trials(correct_cases: int) -> Iterator[Trial]:
         yield from processes.map(run_trial, *zip(*work, strict=True), chunksize=10)
     pool = draw(max(200, correct_cases // 5), ranks=2)
     correct = _correct_work(pool[: max(2, round(correct_cases * _SHARE_ON_RANKS))])
-    with closing(LivingRanks(2, "cpu", timeout=120)) as ranks:
+    with closing(RankPool(2, "cpu", timeout=120)) as ranks:
         for position, (name, case) in enumerate(correct):
             parallel = "ddp" if position < len(correct) / 2 else "fsdp2"
             yield ranks.run(run_trial, name, case, parallel)[0]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
-from accum_bench.run.launch import Breakdown
+from accum_bench.process.failures import ChildFailure
 from accum_bench.run.plan import frameworks, sizes
 from accum_bench.run.plan.exactness import Evidence, conclude
 from accum_bench.run.plan.measurements import Bench
@@ -54,7 +54,7 @@ def test_amounts_of_memory():
 
 WHOLE, EVEN, UNEVEN = (4, 4), (4, 2), (5, 2)
 EXACT = {WHOLE: 0, EVEN: 0, UNEVEN: 0}
-NO_ROOM = Breakdown("oom", "out of memory", "")
+NO_ROOM = ChildFailure("oom", "out of memory", "")
 
 
 @pytest.mark.parametrize(

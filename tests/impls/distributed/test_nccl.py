@@ -13,7 +13,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from accum_bench.process import rank_pool
-from accum_bench.process.rank_pool import SET_UP_S, LivingRanks, RanksFailedError
+from accum_bench.process.calls import CallFailedError
+from accum_bench.process.failures import ChildFailure
+from accum_bench.process.rank_pool import RankPool
+from accum_bench.process.supervisor import LEAST_SET_UP_S
 from accum_bench.verify.runner import run_on_ranks
 from accum_impls import split, token_normalized
 from accum_impls.verify import _watchdog
@@ -75,7 +78,7 @@ def test_nccl_connects_before_a_cases_timeout_holds(monkeypatch):
     monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    rank_pool._join("cuda", 15, ".", list(rank_pool.sys.path))
+    rank_pool._join("cuda", 15, ".")
     names = [each[0] for each in calls.mock_calls]
     assert names[:2] + names[-2:] == [
         "set_device",
@@ -84,7 +87,7 @@ def test_nccl_connects_before_a_cases_timeout_holds(monkeypatch):
         "set_timeout",
     ]
     options = calls.init_process_group.call_args.kwargs
-    assert (options["timeout"].seconds, options["device_id"].index) == (SET_UP_S, 1)
+    assert (options["timeout"].seconds, options["device_id"].index) == (LEAST_SET_UP_S, 1)
     assert calls.set_timeout.call_args.args[0].seconds == 15
 
 
@@ -130,7 +133,11 @@ def test_torchs_flight_recorder_has_the_fields_that_the_watchdog_reads(two_ranks
 
 def test_a_rank_that_nccl_ended_is_a_hang_however_much_is_printed_after_it():
     output = "Watchdog caught collective operation timeout\n" + "frame\n" * 200
-    ranks = mock.Mock(run=mock.Mock(side_effect=RanksFailedError("A rank died.", output)))
+    ranks = mock.Mock(
+        run=mock.Mock(
+            side_effect=CallFailedError("A rank died.", ChildFailure("crash", "", output))
+        )
+    )
     assert run_on_ranks(ranks, "naive", None, True, device="cuda", parallel="ddp").cause == "hang"
 
 
@@ -156,8 +163,8 @@ def one_rank_reduces_again(model, micro_batches, objective):
 @pytest.mark.gpu
 @two_gpus
 def test_check_under_nccl():
-    with closing(LivingRanks(2, "cuda", timeout=40)) as ranks:
-        run = partial(ranks.run_within, SET_UP_S, on_gpu_checked)
+    with closing(RankPool(2, "cuda", timeout=40)) as ranks:
+        run = partial(ranks.run_within, LEAST_SET_UP_S, on_gpu_checked)
         for wrap in (DistributedDataParallel, offloaded):
             for verdict, on_the_other_gpu in run(token_normalized, wrap):
                 assert (verdict.verdict, on_the_other_gpu) == ("pass", 0)

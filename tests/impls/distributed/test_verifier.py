@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import accum_impls
-from accum_bench.process.rank_pool import SET_UP_S, LivingRanks
+from accum_bench.process.rank_pool import RankPool
+from accum_bench.process.supervisor import LEAST_SET_UP_S
 from accum_bench.verify.runner import prepare, run_on_ranks
 from accum_impls import Objective, causal_lm, fused, split, token_normalized
 from accum_impls.verify._cases.fixed_cases import telling_cases
@@ -27,7 +28,7 @@ ON_RANKS = [each for each in FAULTY if each.ranks == 2]
 
 def verdicts(ranks, strategy, device, parallel="ddp", **scope):
     name = f"{strategy.__module__}:{strategy.__name__}"
-    ranks.run_within(SET_UP_S, prepare, name, parallel)
+    ranks.run_within(LEAST_SET_UP_S, prepare, name, parallel)
     for case in telling_cases(Scope(ranks=2, **scope)):
         yield run_on_ranks(ranks, name, case, True, device=device, parallel=parallel)
 
@@ -60,7 +61,7 @@ def test_faults_are_named_under_fsdp2(two_ranks, device, strategy, cause):
     "specimen", [s for s in ON_RANKS if s.cause == "hang"], ids=lambda s: s.name
 )
 def test_a_hang_becomes_a_verdict(specimen):
-    with closing(LivingRanks(2, "cpu", timeout=12)) as ranks:
+    with closing(RankPool(2, "cpu", timeout=12)) as ranks:
         first = next(each for each in verdicts(ranks, specimen.strategy, "cpu") if not each)
     assert (first.verdict, first.cause) == ("fail", "hang")
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from accum_bench.catalogue import entry_of, is_users_own
+from accum_bench.process.failures import ChildFailure
 from accum_bench.results.schema import LogicCheck, OracleNote, Record
 from accum_bench.run.job import Task
-from accum_bench.run.launch import Breakdown
 from accum_bench.run.plan.measurements import Bench, LaunchFailedError
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
 from accum_impls.verify._policy import judge_logic
@@ -27,20 +27,20 @@ class Exactness:
 class Evidence:
     notes: list[OracleNote]
     errors: dict[tuple[int, int], float]  # for each shape that finished
-    breakdown: Breakdown | None
+    failure: ChildFailure | None
     were_alike: bool  # whether the checked rows had equal counts
     worst_errors: dict[tuple[int, int], float] = field(default_factory=dict)  # of a parameter
 
 
 def find_exactness(bench: Bench, windows: int, has_equal_counts: bool) -> Exactness:
     evidence = _check(bench, windows)
-    if evidence.breakdown and evidence.breakdown.status == "oom" and bench.device == "cuda":
+    if evidence.failure and evidence.failure.status == "oom" and bench.device == "cuda":
         evidence = _check(replace(bench, device="cpu"), windows)  # float64 needs twice the room
     return conclude(bench.strategy, evidence, has_equal_counts)
 
 
 def conclude(name: str, evidence: Evidence, has_equal_counts: bool) -> Exactness:
-    errors, breakdown = evidence.errors, evidence.breakdown
+    errors, failure = evidence.errors, evidence.failure
     adds_up = all(note.adds_over_rows for note in evidence.notes)
     judged = {
         shape: judge_logic(error, evidence.worst_errors.get(shape, 0), adds_up=adds_up)
@@ -53,7 +53,7 @@ def conclude(name: str, evidence: Evidence, has_equal_counts: bool) -> Exactness
         if shape in errors:
             why = f"{name} is off by {errors[shape]:.0e}, which is rounding or a tiny fault"
         else:
-            why = f"{breakdown.status}: {breakdown.message}" if breakdown else "it did not finish"
+            why = f"{failure.status}: {failure.message}" if failure else "it did not finish"
         return Exactness("unknown", why)
 
     if not all(note.repeatable for note in evidence.notes):
@@ -93,17 +93,17 @@ def _check(bench: Bench, windows: int) -> Evidence:
     tasks += [task("oracle", _UNEVEN), task("logic", _UNEVEN)]
     records: list[Record] = []
     try:
-        breakdown = bench.launch(bench.recipe, _SHAPES, tasks, records.append)
+        failure = bench.launch(bench.recipe, _SHAPES, tasks, records.append)
     except LaunchFailedError as error:
         has_only_the_oracle = records and not any(isinstance(e, LogicCheck) for e in records)
         if has_only_the_oracle or not error.was_set_up:
             raise  # the strategy or the model does not run at all
-        breakdown = error.breakdown
+        failure = error.failure
     checks = {_SHAPES[e.configuration]: e for e in records if isinstance(e, LogicCheck)}
     return Evidence(
         [each for each in records if isinstance(each, OracleNote)],
         {shape: each.error for shape, each in checks.items()},
-        breakdown,
+        failure,
         all(len(set(bench.recipe.counts(*each))) == 1 for each in chosen.items()),
         {shape: each.worst_error for shape, each in checks.items()},
     )

@@ -1,13 +1,14 @@
 """Runs each framework on the planned model, so that only a checked setting is offered."""
 
-import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from accum_bench.process.failures import ChildFailure
 from accum_bench.process.isolation import Isolation
-from accum_bench.run.launch import Breakdown
+from accum_bench.process.supervisor import LEAST_SET_UP_S
 from accum_bench.run.plan.measurements import Bench
 from accum_bench.run.plan.settings import TRAINER, Outcome, candidates, in_words
 
@@ -16,18 +17,15 @@ _NEEDS = {
     "accelerate": ("transformers", "accelerate"),
     "lightning": ("transformers", "lightning"),
 }
-_LEAST_TIMEOUT_S = 180  # a short --timeout is meant for steps, not for importing a framework
 
 
 def framework_lines(bench: Bench, windows: int, rows: int, batch_fits: bool) -> Iterator[str]:
     """They all take micro-batches of one size, so `rows` divides the batch."""
-    with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
-        modules = ["accum_bench.run.plan.trial", "transformers.trainer"]
-        timeout = max(bench.timeout, _LEAST_TIMEOUT_S)
-        isolation = Isolation(Path(folder), "cpu", modules, timeout)
+    modules = ["accum_bench.run.plan.trial", "transformers.trainer"]
+    with closing(Isolation("cpu", modules, max(bench.timeout, LEAST_SET_UP_S))) as isolation:
         for framework, needs in _NEEDS.items():
             settings = candidates(framework, rows, bench.batch // rows, batch_fits)
-            outcomes: list[Outcome] | Breakdown
+            outcomes: list[Outcome] | ChildFailure
             if missing := [each for each in needs if find_spec(each) is None]:
                 outcomes = [Outcome("inconclusive", f"run pip install {' '.join(missing)} first")]
             else:
@@ -35,7 +33,7 @@ def framework_lines(bench: Bench, windows: int, rows: int, batch_fits: bool) -> 
                     _check, framework, settings, bench.recipe, windows, Path.cwd()
                 )
                 bench.sources.require_unchanged()
-            if isinstance(outcomes, Breakdown):
+            if isinstance(outcomes, ChildFailure):
                 outcomes = [Outcome("inconclusive", f"{outcomes.status}: {outcomes.message}")]
             yield in_words(framework, settings, outcomes)
 

@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from accum_bench.catalogue import GRAD_CACHED, is_users_own
+from accum_bench.process.failures import ChildFailure
 from accum_bench.results.schema import Configuration, Device, Memory, Precision, Record, Timing
 from accum_bench.results.sources import Sources
 from accum_bench.run.job import Job, Progress, Task
-from accum_bench.run.launch import Breakdown, launch
+from accum_bench.run.launch import launch
 from accum_bench.workloads.recipe import Recipe
 
 
 class LaunchFailedError(Exception):
-    def __init__(self, breakdown: Breakdown, was_set_up: bool = True) -> None:
-        super().__init__(f"A launch ended with {breakdown.status}: {breakdown.message}")
-        self.breakdown, self.was_set_up = breakdown, was_set_up
+    def __init__(self, failure: ChildFailure, was_set_up: bool = True) -> None:
+        super().__init__(f"A launch ended with {failure.status}: {failure.message}")
+        self.failure, self.was_set_up = failure, was_set_up
 
 
 class _OverBudgetError(Exception):
@@ -70,8 +71,8 @@ class Bench:
             for window in range(steps)
             for index in indices
         ]
-        if breakdown := self.launch(self.recipe, [(self.batch, s) for s in sizes], tasks, note):
-            raise LaunchFailedError(breakdown)
+        if failure := self.launch(self.recipe, [(self.batch, s) for s in sizes], tasks, note):
+            raise LaunchFailedError(failure)
         return {size: sum(each) / steps for size, each in times.items()}
 
     def launch(
@@ -80,7 +81,7 @@ class Bench:
         shapes: list[tuple[int, int]],
         tasks: list[Task],
         on_record: Callable[[Record], None],
-    ) -> Breakdown | None:
+    ) -> ChildFailure | None:
         """Only running out of memory is returned."""
         configurations = [
             Configuration(
@@ -117,8 +118,8 @@ class Bench:
                 oracle_folder=Path(folder),
                 timeout=self.timeout,
             )
-            breakdown = launch(job, on_progress)
+            failure = launch(job, on_progress)
         self.sources.require_unchanged()
-        if breakdown is not None and breakdown.status != "oom":
-            raise LaunchFailedError(breakdown, was_set_up)
-        return breakdown
+        if failure is not None and failure.status != "oom":
+            raise LaunchFailedError(failure, was_set_up)
+        return failure

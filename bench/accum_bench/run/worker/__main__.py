@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -13,9 +12,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from accum_bench.process.job_files import JOB_FILE, write_error, write_progress
+from accum_bench.process.parent_watch import exit_with_the_supervisor
 from accum_bench.results.schema import Notice, Record, Source, Stage
-from accum_bench.run.job import ERROR_FILES, JOB_FILE, PROGRESS_FILE, Job, Progress, RankError, Task
-from accum_bench.run.launch import exit_with
+from accum_bench.run.job import Job, Progress, Task
 from accum_bench.run.worker import checks, link, measurements, skew
 from accum_bench.run.worker.context import Rig
 from accum_bench.user_code.inputs import Recorder, recorded
@@ -36,16 +36,14 @@ _STAGES: dict[Stage, Callable[[Rig, Task], list[Record]]] = {
 
 def main(folder: Path) -> None:
     job = Job.model_validate_json((folder / JOB_FILE).read_bytes())
-    exit_with(job.sweep_pid)
+    exit_with_the_supervisor()
     try:
         os.chdir(job.users_folder)  # their code may read files by relative paths
         with recorded(folder, job.runs_users_code) as recorder:
             _work(job, folder, recorder)
     except Exception as error:
         traceback.print_exc()
-        report = RankError(time=time.time(), message=quote(error))
-        path = folder / ERROR_FILES.replace("*", os.environ["RANK"])
-        path.write_text(report.model_dump_json(), encoding="utf-8")
+        write_error(folder, quote(error))
         os._exit(1)  # an orderly exit could wait for a collective that never completes
 
 
@@ -71,8 +69,7 @@ def _work(job: Job, folder: Path, recorder: Recorder) -> None:
         records += [Notice(workload=workload, message=m) for m in messages if "causal_lm" in m]
         read = _read_on_all_ranks(rig, recorder) if job.runs_users_code else []
         if job.is_first_node and os.environ["LOCAL_RANK"] == "0":
-            with (folder / PROGRESS_FILE).open("a", encoding="utf-8") as file:
-                file.write(Progress(records=records, sources=read).model_dump_json() + "\n")
+            write_progress(folder, Progress(records=records, sources=read).model_dump_json())
         dist.barrier()  # so that a failure always belongs to the first task without a line
     dist.destroy_process_group()
 

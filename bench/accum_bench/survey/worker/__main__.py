@@ -5,7 +5,6 @@ import json
 import os
 import re
 import sys
-import threading
 import traceback
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +13,8 @@ from typing import Any
 import torch.distributed as dist
 
 from accum_bench.frameworks.harness import RANKS
+from accum_bench.process.job_files import JOB_FILE, write_progress
+from accum_bench.process.parent_watch import exit_with_the_supervisor
 from accum_bench.survey.catalogue import FRAMEWORKS, SCENARIOS
 from accum_bench.survey.worker.cells import Cell, Fields, account_for_rows, driver_of
 from accum_bench.survey.worker.observation import FrameworkError, side_group
@@ -22,13 +23,12 @@ from accum_impls.verify._errors import quote
 
 
 def main(folder: Path) -> None:
-    threading.Thread(target=_exit_with_the_survey, daemon=True).start()
-    job = json.loads((folder / "job.json").read_bytes())
+    exit_with_the_supervisor()
+    job = json.loads((folder / JOB_FILE).read_bytes())
 
     def write(line: Fields) -> None:
         if os.environ["RANK"] == "0":
-            with (folder / "progress.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line, default=str) + "\n")
+            write_progress(folder, json.dumps(line, default=str))
 
     if RANKS > 1:
         dist.init_process_group("gloo")
@@ -39,11 +39,6 @@ def main(folder: Path) -> None:
         gc.freeze()  # the frameworks collect garbage often, and imports make that slow
         write(_fields(job["framework"], task))
         gc.collect()
-
-
-def _exit_with_the_survey() -> None:
-    os.read(0, 1)  # nothing is ever sent, so this returns when the survey's end of the pipe closes
-    os._exit(1)
 
 
 def _fields(framework: str, task: dict[str, Any]) -> Fields:

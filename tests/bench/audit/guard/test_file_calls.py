@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.bench.audit.conftest import SCRIPTS
 from tests.bench.audit.guarded import contents, ran
 from tests.bench.audit.scripts.file_calls import CALLS
 
 pytestmark = pytest.mark.timeout(300)
-from tests.bench.audit.conftest import SCRIPTS
 
 SCRIPT = SCRIPTS / "file_calls.py"
 FILES = ["kept", "out/kept", "out/step/kept"]
