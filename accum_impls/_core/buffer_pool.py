@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Spares:
+class BufferPool:
     def __init__(self) -> None:
         self._free: list[Tensor] = []
 
@@ -23,18 +23,18 @@ class Spares:
         self._free.append(buffer)
 
 
-_current: ContextVar[Spares | None] = ContextVar("spares", default=None)
+_current: ContextVar[BufferPool | None] = ContextVar("pool", default=None)
 
 
 @contextmanager
-def keeping_spares() -> Iterator[None]:
-    token = _current.set(Spares())
+def using_pool() -> Iterator[None]:
+    token = _current.set(BufferPool())
     try:
         yield
     finally:
         _current.reset(token)
 
 
-def current_spares() -> Spares:
-    """Outside `keeping_spares`, ones that nobody else will see."""
-    return _current.get() or Spares()
+def current_pool() -> BufferPool:
+    """Outside `using_pool`, one that nobody else will see."""
+    return _current.get() or BufferPool()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accum_impls._core.recount import Report
+from accum_impls._core.recount import ReportedCount
 from accum_impls._core.terms import Terms, add_terms, as_terms
 from accum_impls._core.trained_tensors import Trained
 
@@ -25,7 +25,7 @@ class Correction:
             return self._latest[1]
         return self._count(batch)
 
-    def note(self, batch: Any, sums: Terms, report: Report | None) -> None:
+    def note(self, batch: Any, sums: Terms, report: ReportedCount | None) -> None:
         self._latest = None
         if report is not None and not self.has_reports:
             self.has_reports, self._had_gradients = True, self._trained.has_gradients()

@@ -14,17 +14,17 @@ _PASSES = 16
 
 
 @dataclass
-class Request:
+class Fp32Request:
     was_met: bool = False
 
 
-_request: ContextVar[Request | None] = ContextVar("fp32_request", default=None)
+_request: ContextVar[Fp32Request | None] = ContextVar("fp32_request", default=None)
 
 
 @contextmanager
-def requesting_fp32_sums() -> Iterator[Request]:
+def requesting_fp32_sums() -> Iterator[Fp32Request]:
     """For a window of any length."""
-    token = _request.set(request := Request())
+    token = _request.set(request := Fp32Request())
     try:
         yield request
     finally:

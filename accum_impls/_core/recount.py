@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Report:
+class ReportedCount:
     total: Tensor  # the summed loss, as it was returned
     count: Tensor | float
     expected: Tensor | float  # what `count(batch)` gave
@@ -45,9 +45,9 @@ class Recount:
         self.notes: dict[Any, Any] = {}  # the loss's own, from one micro-batch to the next
         # Each is called at the end, with the true counts of this rank and of all.
         self.checks: list[Callable[[Tensor, Tensor], None]] = []
-        self._reports: list[Report] = []
+        self._reports: list[ReportedCount] = []
 
-    def report(self, report: Report) -> None:
+    def report(self, report: ReportedCount) -> None:
         self._reports.append(report)
 
     @contextmanager
@@ -59,7 +59,7 @@ class Recount:
         finally:
             _current.reset(token)
 
-    def report_on(self, returned: Any) -> Report | None:
+    def report_on(self, returned: Any) -> ReportedCount | None:
         """A sum that the objective has worked on further has a count that is not known here."""
         reports, self._reports = self._reports, []
         for report in reports:

@@ -16,7 +16,7 @@ from accum_impls._core.deferred_sync import current_deferral
 from accum_impls._core.filler_passes import fillers_for, require_equal_passes
 from accum_impls._core.fp32_sums import Fp32Sums, needs_fp32_sums
 from accum_impls._core.parallel import Ranks
-from accum_impls._core.recount import Recount, Report
+from accum_impls._core.recount import Recount, ReportedCount
 from accum_impls._core.rope import FullBatchRope, length_dependent_ropes
 from accum_impls._core.terms import Terms, add_terms, as_terms
 from accum_impls._core.totals import Totals
@@ -66,7 +66,7 @@ class Window:
         self._recount = Recount(
             is_one_batch=len(self) == self.ranks.size == 1, micro_batches=self._micro_batches
         )
-        self._report: Report | None = None
+        self._report: ReportedCount | None = None
         self._correction = Correction(self.trained, partial(_counts_of, objective, self.device))
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accum_impls._core.autocast import without_autocast
-from accum_impls._core.buffer_pool import Spares, current_spares
+from accum_impls._core.buffer_pool import BufferPool, current_pool
 from accum_impls._core.in_place import is_writable
 
 # Enough positions to keep a matrix product efficient, which takes more on a GPU.
@@ -50,10 +50,10 @@ class _ChunkedHead(torch.autograd.Function):
         dtype: torch.dtype,
         grad_enabled: bool,
     ) -> Tensor:
-        ctx.parameter, ctx.dtype, ctx.spares = weight, dtype, current_spares()
+        ctx.parameter, ctx.dtype, ctx.pool = weight, dtype, current_pool()
         ctx.recompute = dtype == torch.float16
         needs = ctx.needs_input_grad[:3] if grad_enabled and not ctx.recompute else (False,) * 3
-        loss, gradients = _run_chunks(hidden, weight, bias, targets, dtype, needs, current_spares())
+        loss, gradients = _run_chunks(hidden, weight, bias, targets, dtype, needs, current_pool())
         ctx.save_for_backward(hidden, weight, bias, targets, *gradients)
         # For the reader of a loss's terms, which knows torch's cross-entropy by these.
         ctx.summed_targets, ctx._saved_reduction = len(targets), 2
@@ -69,7 +69,7 @@ class _ChunkedHead(torch.autograd.Function):
         if ctx.recompute:
             with without_autocast(grad.device):
                 _, gradients = _run_chunks(
-                    hidden, weight, bias, targets, ctx.dtype, needs, Spares(), grad
+                    hidden, weight, bias, targets, ctx.dtype, needs, BufferPool(), grad
                 )
             return *gradients, None, None, None
         parameter = ctx.parameter
@@ -78,7 +78,7 @@ class _ChunkedHead(torch.autograd.Function):
                 parameter.grad = grad_weight.mul_(grad)
             else:
                 parameter.grad.addcmul_(grad_weight, grad)
-                ctx.spares.leave(grad_weight)
+                ctx.pool.leave(grad_weight)
             grad_weight = None
         unscaled = (grad_hidden, grad_weight, grad_bias)
         return *(None if each is None else each * grad for each in unscaled), None, None, None
@@ -109,14 +109,14 @@ def _run_chunks(
     targets: Tensor,
     dtype: torch.dtype,
     needs: tuple[bool, ...],
-    spares: Spares,
+    pool: BufferPool,
     scale: Tensor | None = None,
 ) -> tuple[Tensor, _Gradients]:
     """Products run in `dtype`, as autocast would run them; sums and softmax in at least fp32."""
     wide = torch.promote_types(dtype, torch.float32)
     gradients = _Gradients(
         torch.empty_like(hidden, dtype=wide) if needs[0] else None,
-        spares.take(weight.shape, wide, weight.device) if needs[1] else None,
+        pool.take(weight.shape, wide, weight.device) if needs[1] else None,
         weight.new_zeros(len(weight), dtype=wide) if needs[2] else None,
     )
     if gradients.weight is not None and not (len(hidden) and dtype == wide):
@@ -125,7 +125,7 @@ def _run_chunks(
     bias = None if bias is None else bias.to(dtype)
     most = _CHUNK_ON_CPU if hidden.device.type == "cpu" else _CHUNK_ON_GPU
     words = len(weight)
-    buffer = spares.take((most, words + -words % _ALIGNMENT), dtype, hidden.device)
+    buffer = pool.take((most, words + -words % _ALIGNMENT), dtype, hidden.device)
     loss = hidden.new_zeros((), dtype=wide)
     chunks = -(-len(hidden) // most)  # of even size, since a short last one would be slow
     for number in range(chunks):
@@ -154,7 +154,7 @@ def _run_chunks(
             gradients.weight.addmm_(slopes.T, chunk, beta=min(number, 1))
         elif gradients.weight is not None:
             gradients.weight.add_(slopes.T @ chunk)
-    spares.leave(buffer)
+    pool.leave(buffer)
     return loss, gradients
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accum_impls._batches.trimming import trim_of, width_of
-from accum_impls._core.recount import Recount, Report
+from accum_impls._core.recount import Recount, ReportedCount
 from accum_impls._core.terms import ONLY_TERM, as_terms
 from accum_impls._lm.additivity import Additivity, is_the_plain_mean
 from accum_impls._lm.denominator import (
@@ -82,10 +82,10 @@ class OwnLoss:
             self._refuse(batch, "weighs its loss by a number that follows the batch")
         count = expected if found.count is None else found.count
         total = _times(output.loss, count)
-        self._report(Report(total, count, expected, _GIVE_A_COUNT), batch.get(STATED_COUNT))
+        self._report(ReportedCount(total, count, expected, _GIVE_A_COUNT), batch.get(STATED_COUNT))
         return total
 
-    def _report(self, report: Report, stated: Any) -> None:
+    def _report(self, report: ReportedCount, stated: Any) -> None:
         if self.window is None:
             report.require_as_expected()
             return

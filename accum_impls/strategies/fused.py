@@ -5,7 +5,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 
-from accum_impls._core.buffer_pool import keeping_spares
+from accum_impls._core.buffer_pool import using_pool
 from accum_impls._core.in_place import adding_in_place, fused_layers
 from accum_impls._core.terms import mean_loss
 from accum_impls._core.window import Window
@@ -28,7 +28,7 @@ def fused(
     """
     window = Window(model, micro_batches, objective, scaler, group, sync_each=sync_each)
     global_counts = window.global_counts()
-    with fused_layers(model) as weights, keeping_spares():
+    with fused_layers(model) as weights, using_pool():
         for batch, syncs in window:
             with window.ranks.average_gradients(syncs):
                 share = mean_loss(window.forward(batch), global_counts)

@@ -83,4 +83,4 @@ def _norms_of_terms(subject: Subject, layout: Layout) -> dict[str, float]:
         result = twin.gradient([twin.weighted(piece, alone) for piece in layout.micro_batches])
         norms[term] = get_total_norm(result.gradient.values()).item()
         del result  # or it would stay through the next pass
-    return subject.peers.agree(norms)
+    return subject.control.agree(norms)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from accum_impls._objective import Objective
-from accum_impls.verify._control_group import Peers
+from accum_impls.verify._control_group import ControlGroup
 from accum_impls.verify._errors import NOT_THE_COPY, StrategyRaisedError, UnusableError, blaming
 from accum_impls.verify._examination import examine
 from accum_impls.verify._layout import Layout, lay_out
@@ -21,7 +21,7 @@ from accum_impls.verify._model.copies import copy_of
 from accum_impls.verify._model.randomness import keeping_random_state
 from accum_impls.verify._model.tensor_hooks import refuse_shared_state
 from accum_impls.verify._precision import Precision, callers_autocast_off, coarsest
-from accum_impls.verify._preflight import Trial, try_out, with_outside, within_memory
+from accum_impls.verify._preflight import Preflight, run_preflight, with_outside, within_memory
 from accum_impls.verify._signatures import Strategy, require_signature, takes_scaler
 from accum_impls.verify._stages import complete
 from accum_impls.verify._subject import Reference, Subject
@@ -57,19 +57,19 @@ def check(
     device = next(model.parameters()).device
     autocast = _autocast_around_call(device)
     with _leaving_as_it_was(model, device):
-        peers = Peers(distributed=wrap is not None)
+        control = ControlGroup(distributed=wrap is not None)
         subject = Subject(
             strategy,
-            _same_on_all_ranks(model, peers),
+            _same_on_all_ranks(model, control),
             objective,
-            peers,
+            control,
             wrap,
             reference,
             autocast,
             autocast_around_window=True,
             with_scaler=autocast == "fp16" and takes_scaler(strategy),
         )
-        return _check(subject, lay_out(batch, split, peers, device))
+        return _check(subject, lay_out(batch, split, control, device))
 
 
 def _check(subject: Subject, given: Layout) -> Verdict:
@@ -82,7 +82,7 @@ def _check(subject: Subject, given: Layout) -> Verdict:
             "the whole batch on every rank, and let split return this rank's micro-batches."
         )
     subject = with_outside(subject, given)
-    trial = subject.peers.agree(try_out(subject, given))
+    trial = subject.control.agree(run_preflight(subject, given))
     layout = within_memory(subject, given, trial)
     notes = []
     if subject.reference is None:
@@ -109,14 +109,14 @@ def _check(subject: Subject, given: Layout) -> Verdict:
 
 
 def _examine_twice(
-    subject: Subject, layout: Layout, trial: Trial
+    subject: Subject, layout: Layout, trial: Preflight
 ) -> tuple[Subject, Verdict, str | None]:
     """The same window twice in a row. Also returns why float64 could not be used, if so."""
     if (obstacle := trial.obstacle_to_float64) is None:
         try:
             return subject, examine(subject, [layout, layout]), None
         except StrategyRaisedError as error:
-            if subject.peers.size > 1:  # one rank may have left the others in a collective
+            if subject.control.size > 1:  # one rank may have left the others in a collective
                 raise
             obstacle = str(error)
     subject = replace(subject, without_float64=trial.own_precision)
@@ -146,15 +146,15 @@ def _autocast_around_call(device: torch.device) -> Precision:
     return "fp32"
 
 
-def _same_on_all_ranks(model: nn.Module, peers: Peers) -> nn.Module:
-    if peers.size > 1:
+def _same_on_all_ranks(model: nn.Module, control: ControlGroup) -> nn.Module:
+    if control.size > 1:
         tensors = (*model.parameters(), *model.buffers())
         fingerprint = math.fsum(
             each.detach().double().nan_to_num(0, 0, 0).sum() for each in tensors
         )
-        if len(set(peers.gather(fingerprint))) > 1:
+        if len(set(control.gather(fingerprint))) > 1:
             model = copy_of(model)
-            peers.share_weights(model)
+            control.share_weights(model)
     return model
 
 

@@ -17,7 +17,7 @@ _PATIENCE = timedelta(hours=2)
 _groups: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
 
 
-class Peers:
+class ControlGroup:
     def __init__(self, *, distributed: bool) -> None:
         running = distributed and dist.is_available() and dist.is_initialized()
         self.size = dist.get_world_size() if running else 1

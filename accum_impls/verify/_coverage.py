@@ -69,7 +69,7 @@ def means_in(subject: Subject, layout: Layout) -> set[str]:
     with twin.running():
         sums = [{t: x.item() for t, x in twin.sums(each).items()} for each in layout.micro_batches]
     values = {term: [each.get(term, 0) for each in sums] for term in fixed}
-    return subject.peers.agree({t for t in fixed if not _are_equal(values[t], subject.noise)})
+    return subject.control.agree({t for t in fixed if not _are_equal(values[t], subject.noise)})
 
 
 def counts_per_row(subject: Subject, layout: Layout) -> dict[str, float]:

@@ -31,7 +31,7 @@ class NotFiniteError(UnusableError):
 
 
 class RanksStuckError(Exception):
-    """A collective timed out or lost its peer. The ranks' process group is of no more use."""
+    """A collective timed out or lost another rank. The ranks' process group is of no more use."""
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def examine(
     """Without diagnosis, a wrong gradient is only told apart from one that is not finite."""
     try:
         with callers_autocast_off(subject.device):
-            return subject.peers.agree(_examine(subject, layouts, with_diagnosis, with_rounding))
+            return subject.control.agree(_examine(subject, layouts, with_diagnosis, with_rounding))
     except RanksStuckError as error:
         return verdict_of(Finding("hang", str(error)))
 
@@ -110,7 +110,7 @@ def _is_right(subject: Subject, observation: Observation) -> bool:
 
 
 def _narrower_than_weights(subject: Subject, widening: Widening | None) -> set[torch.dtype]:
-    return subject.peers.agree(widening.narrower_than(subject.trained) if widening else set())
+    return subject.control.agree(widening.narrower_than(subject.trained) if widening else set())
 
 
 def _without_oracle(subject: Subject, layout: Layout) -> Finding:

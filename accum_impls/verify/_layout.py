@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accum_impls._batches.rows import map_fields, row_count
-from accum_impls.verify._control_group import Peers
+from accum_impls.verify._control_group import ControlGroup
 from accum_impls.verify._errors import UnusableError
 from accum_impls.verify._model.copies import copy_of_batch, tensors_in
 
@@ -24,7 +24,7 @@ class Layout:
 
 
 def lay_out(
-    batch: Any, split: Callable[[Any], Iterable[Any]], peers: Peers, device: torch.device
+    batch: Any, split: Callable[[Any], Iterable[Any]], control: ControlGroup, device: torch.device
 ) -> Layout:
     """`batch` is this rank's share, or the whole batch if it is the same on all ranks."""
     if not callable(split):
@@ -35,14 +35,14 @@ def lay_out(
             f"split returned a {type(pieces).__name__}, and has to return a list of micro-batches."
         )
     own = copy_of_batch((batch, list(pieces)))
-    shares = [copy_of_batch(each, device=device) for each in peers.gather_onto(own, device)]
+    shares = [copy_of_batch(each, device=device) for each in control.gather_onto(own, device)]
     batches, by_rank = [share[0] for share in shares], [share[1] for share in shares]
     if not all(by_rank):
         raise UnusableError("split returned no micro-batch.")
     if not _all_same(batches):
         return Layout(_joined(batches), by_rank)
-    if _all_same(by_rank) and len(by_rank[0]) % peers.size == 0:
-        by_rank = [by_rank[0][rank :: peers.size] for rank in range(peers.size)]
+    if _all_same(by_rank) and len(by_rank[0]) % control.size == 0:
+        by_rank = [by_rank[0][rank :: control.size] for rank in range(control.size)]
     elif _all_same(by_rank):
         return Layout(_joined(batches), by_rank)
     return Layout(batches[:1], by_rank)

@@ -29,7 +29,7 @@ _LEAST_BUDGET = 2**30
 
 
 @dataclass(frozen=True)
-class Trial:
+class Preflight:
     is_random: bool
     own_precision: Precision
     obstacle_to_float64: str | None
@@ -67,7 +67,7 @@ def with_outside(subject: Subject, layout: Layout) -> Subject:
     return subject
 
 
-def try_out(subject: Subject, layout: Layout) -> Trial:
+def run_preflight(subject: Subject, layout: Layout) -> Preflight:
     piece = next(
         (each for each in layout.micro_batches if any(subject.counts([each]).values())),
         layout.micro_batches[0],
@@ -89,10 +89,10 @@ def try_out(subject: Subject, layout: Layout) -> Trial:
         obstacle = quote(error)
     if obstacle is None and not is_random:
         refuse_a_mean(twin, layout, has_failed=False)
-    return Trial(is_random, own_precision, obstacle, kept / _elements(piece))
+    return Preflight(is_random, own_precision, obstacle, kept / _elements(piece))
 
 
-def within_memory(subject: Subject, layout: Layout, trial: Trial) -> Layout:
+def within_memory(subject: Subject, layout: Layout, trial: Preflight) -> Layout:
     """Cuts a full batch that one pass should not take, elsewhere than the user's split does.
 
     Rows that interact still show, since they meet other rows here than in the micro-batches.

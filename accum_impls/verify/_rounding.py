@@ -34,7 +34,7 @@ def judge_rounding(
     weights = (each.dtype for each in subject.trained)
     precision = coarsest([*weights, *twin.dtypes])
     observed = Session(twin).observe_without_overflow(layout, oracle.gradient).comparison
-    computed_in = subject.peers.agree(coarsest([torch.float64, *twin.dtypes]))
+    computed_in = subject.control.agree(coarsest([torch.float64, *twin.dtypes]))
     if computed_in in ("bf16", "fp16") and precision in ("fp32", "fp64"):
         # Mixed precision of the strategy's or the wrapper's own is a choice, and no fault.
         del twin
@@ -104,4 +104,4 @@ def _passed(logic: Comparison, observed: Comparison, precision: Precision, used:
 
 
 def _distance_of(subject: Subject, run: Callable[[], FullBatch], oracle: FullBatch) -> Distance:
-    return subject.peers.agree(compare(run().gradient, oracle.gradient).distance)
+    return subject.control.agree(compare(run().gradient, oracle.gradient).distance)

@@ -61,7 +61,7 @@ class Session:
     def observe(self, layout: Layout, oracle: Gradient) -> Observation:
         gradient = self.accumulate(layout)
         own = compare(gradient, oracle, self.loss_scale), sketch(gradient) / self.loss_scale
-        comparisons, sketches = zip(*self._subject.peers.gather(own), strict=True)
+        comparisons, sketches = zip(*self._subject.control.gather(own), strict=True)
         return Observation(max(comparisons, key=lambda each: each.error), list(sketches))
 
     def observe_without_overflow(self, layout: Layout, oracle: Gradient) -> Observation:
@@ -78,7 +78,7 @@ class Session:
         # A caller may clear gradients either way.
         twin.model.zero_grad(set_to_none=self._windows % 2 == 0)
         self._windows += 1
-        pieces = [twin.own(piece) for piece in layout.by_rank[subject.peers.rank]]
+        pieces = [twin.own(piece) for piece in layout.by_rank[subject.control.rank]]
         count = subject.objective.count
         objective = Objective(self._loss, counting_in_float64(count) if twin.widening else count)
         options = {}
@@ -96,7 +96,7 @@ class Session:
 
     def _watchdog(self) -> AbstractContextManager[None]:
         subject = self._subject
-        return nccl_watchdog(subject.device) if subject.peers.size > 1 else nullcontext()
+        return nccl_watchdog(subject.device) if subject.control.size > 1 else nullcontext()
 
     def _loss(self, model: nn.Module, batch: Any) -> Any:
         if not self._subject.autocast_around_window:
@@ -108,14 +108,14 @@ class Session:
         return autocast(self.twin.autocast if is_here else "fp32", self._subject.device)
 
     def _raise_on_all_ranks(self, problem: BaseException | None) -> None:
-        peers = self._subject.peers
-        texts = peers.gather(None if problem is None else quote(problem))
+        control = self._subject.control
+        texts = control.gather(None if problem is None else quote(problem))
         if any(NOT_THE_COPY in text for text in texts if text):
             raise UnusableError(NOT_THE_COPY) from problem
         raised = {rank: text for rank, text in enumerate(texts) if text}
         for rank, text in raised.items():
-            if peers.size == 1 or not _STUCK.search(text):
-                where = f" on rank {rank}" if peers.size > 1 else ""
+            if control.size == 1 or not _STUCK.search(text):
+                where = f" on rank {rank}" if control.size > 1 else ""
                 name = name_of(self._subject.strategy)
                 raise StrategyRaisedError(f"{name}{where} raised {text}") from problem
         if raised:

@@ -56,7 +56,7 @@ def _elsewhere(moved: Subject, layout: Layout, given: Layout, first: Verdict) ->
         try:
             second = examine(moved, [other], with_rounding=False)
         except StrategyRaisedError as error:
-            if moved.peers.size > 1:  # one rank may have left the others in a collective
+            if moved.control.size > 1:  # one rank may have left the others in a collective
                 raise
             obstacle = f"on an uneven split {error}"
         else:
@@ -132,4 +132,4 @@ def _if_at_rest(subject: Subject, layout: Layout) -> Subject | None:
 
 def _norm(subject: Subject, layout: Layout) -> float:
     gradient = subject.for_logic().full_batch(layout).gradient
-    return subject.peers.agree(torch.nn.utils.get_total_norm(gradient.values()).item())
+    return subject.control.agree(torch.nn.utils.get_total_norm(gradient.values()).item())

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from accum_impls._objective import Objective
 from accum_impls.verify import _policy
 from accum_impls.verify._comparison import Comparison
-from accum_impls.verify._control_group import Peers
+from accum_impls.verify._control_group import ControlGroup
 from accum_impls.verify._errors import NOT_THE_COPY, NotFiniteError, UnusableError, blaming, quote
 from accum_impls.verify._layout import Layout
 from accum_impls.verify._model.copies import copy_of, copy_of_batch, wide_dtype
 from accum_impls.verify._model.float64 import Widening, counting_in_float64, double
-from accum_impls.verify._model.interception import Call, Intercepting, uncompiled
+from accum_impls.verify._model.interception import Call, Interception, uncompiled
 from accum_impls.verify._model.nudge import nudged
 from accum_impls.verify._model.outside_tensors import WithOutside, lending
 from accum_impls.verify._model.randomness import reseed, switch_off_dropout, without_dropout
@@ -45,7 +45,7 @@ class Subject:
     strategy: Strategy
     model: nn.Module
     objective: Objective
-    peers: Peers
+    control: ControlGroup
     wrap: Callable[[nn.Module], nn.Module | None] | None = None
     reference: Reference | None = None
     autocast: Precision = "fp32"  # "bf16" or "fp16" if it is on
@@ -141,7 +141,7 @@ class Twin:
     @contextmanager
     def running(self) -> Iterator[None]:
         rewrites = without_dropout, self._refuse_the_original
-        intercepting = self.widening.active if self.widening else Intercepting
+        intercepting = self.widening.active if self.widening else Interception
         with self._in_use(), uncompiled(), intercepting(*rewrites) as mode:
             yield
             self.dtypes |= mode.dtypes

@@ -8,7 +8,7 @@ import torch
 from accum_bench.catalogue import CATALOGUE, takes
 from accum_bench.data.collate import collate
 from accum_bench.measure.clock import synchronize
-from accum_bench.run.worker.strategies import Entrant
+from accum_bench.run.worker.strategies import ConfiguredStrategy
 from accum_bench.suites.suite import load_suite
 from accum_bench.workloads.prepare import prepare_workloads
 from accum_bench.workloads.runtime.text import TextWork
@@ -32,7 +32,7 @@ def test_step(benchmark, recipe, strategy):
     torch.manual_seed(0)
     model = Transformer(recipe.model).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-    entrant = Entrant(strategy, MICRO_BATCH, TextWork(recipe))
+    entrant = ConfiguredStrategy(strategy, MICRO_BATCH, TextWork(recipe))
     loaded = entrant.load(recipe.rows[:BATCH])
 
     def step():

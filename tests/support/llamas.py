@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import strategies as st
 
-from accum_bench.run.worker.parallelize import spread
+from accum_bench.run.worker.parallelize import parallelize
 from accum_impls import causal_lm, fused, split_by_tokens
 from accum_impls.verify._cases.toy_model import make_batch
 from accum_impls.verify._comparison import distance
@@ -82,7 +82,7 @@ def judge_tuned(case, device, parallel="none"):
             fused(wrapped, pieces, causal_lm(chunked_head=True), scaler=scaler)
 
     def error(model, precision):
-        step = partial(tuned, spread(model, parallel, 1), precision)
+        step = partial(tuned, parallelize(model, parallel, 1), precision)
         return distance(gradient_left_by(step, model, precision), oracle)
 
     twin = float64_copy(model)

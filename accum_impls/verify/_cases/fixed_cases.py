@@ -12,7 +12,7 @@ _TARGETS = (11, 2, 7, 1, 5, 13, 3, 8, 6, 1, 9)
 _ROWS = (2, 1, 3, 2, 2)
 
 
-def telling_cases(scope: Scope) -> list[Case]:
+def fixed_cases(scope: Scope) -> list[Case]:
     """The plainest comes first: empty targets and odd models would blur a wrong weighting."""
     ranks = scope.ranks
     # k = 7 is no usual number of ranks, fixed k or constant factor.

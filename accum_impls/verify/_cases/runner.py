@@ -13,7 +13,7 @@ from accum_impls._objective import Objective
 from accum_impls.verify._cases.case import Case, Window, rows_of
 from accum_impls.verify._cases.losses import CLASS_WEIGHTS, objective_and_reference
 from accum_impls.verify._cases.toy_model import ToyLM, make_batch
-from accum_impls.verify._control_group import Peers
+from accum_impls.verify._control_group import ControlGroup
 from accum_impls.verify._errors import StrategyRaisedError
 from accum_impls.verify._examination import examine
 from accum_impls.verify._layout import Layout
@@ -66,7 +66,7 @@ def build(
         strategy,
         model,
         Objective(partial(times, case.loss_factor, objective.loss), objective.count),
-        Peers(distributed=case.ranks > 1),
+        ControlGroup(distributed=case.ranks > 1),
         wrap,
         partial(times, case.loss_factor, reference),
         autocast="fp32" if case.precision == "fp64" else case.precision,

@@ -8,7 +8,7 @@ import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity
 
 from accum_impls.verify._cases.case import Case, in_two_rows, with_rows_joined
-from accum_impls.verify._cases.fixed_cases import telling_cases, well_conditioned
+from accum_impls.verify._cases.fixed_cases import fixed_cases, well_conditioned
 from accum_impls.verify._cases.generators import MANY_MICRO_BATCHES, Scope, cases
 from accum_impls.verify._cases.runner import Runner
 from accum_impls.verify._errors import StrategyRaisedError
@@ -50,7 +50,7 @@ def replay(run: Runner, case: Case) -> Outcome:
 def search(run: Runner, scope: Scope, examples: int, seed: int) -> Outcome:
     """Raises if the strategy does so on the plainest case, since then nothing was judged."""
     verdicts: dict[Case, Verdict] = {}
-    for case in telling_cases(scope):
+    for case in fixed_cases(scope):
         verdict = verdicts[case] = run(case, True)
         if verdict.verdict != "fail":
             continue

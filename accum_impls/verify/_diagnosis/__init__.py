@@ -46,7 +46,7 @@ def diagnose(subject: Subject, windows: list[Seen]) -> Finding:
     tolerance = max(subject.noise, min(_FITS, error / 100))
     if finding := _stale(windows, tolerance) or by_hooks(subject, seen):
         return finding
-    columns = subject.peers.agree(columns_of(subject.for_logic(), seen.layout))
+    columns = subject.control.agree(columns_of(subject.for_logic(), seen.layout))
     finding = _name(subject, seen, columns, tolerance)
     if finding.cause in ("miscounted_denominator", "wrong_scale"):
         finding = by_a_larger_loss(subject, seen, tolerance) or finding
@@ -224,5 +224,5 @@ def _another_window(
         gradient = session.accumulate(Layout([], by_rank))
     except StrategyRaisedError:
         return None
-    observed = subject.peers.agree(sketch(gradient) / session.loss_scale)
+    observed = subject.control.agree(sketch(gradient) / session.loss_scale)
     return Sample([*columns, *again], observed, tolerance)

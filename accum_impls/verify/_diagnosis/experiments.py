@@ -29,7 +29,7 @@ def by_hooks(subject: Subject, seen: Seen) -> Finding | None:
     twin = bare.for_logic()
     right, observed = sketch(twin.full_batch(seen.layout).gradient), _run(twin, seen.layout)
     tolerance = max(subject.noise, min(1e-6, seen.observation.comparison.error / 100))
-    if not subject.peers.agree(observed is not None and same(observed, right, tolerance)):
+    if not subject.control.agree(observed is not None and same(observed, right, tolerance)):
         return None
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return Finding(
@@ -43,7 +43,7 @@ def by_hooks(subject: Subject, seen: Seen) -> Finding | None:
 def by_a_larger_loss(subject: Subject, seen: Seen, tolerance: float) -> Finding | None:
     """For a gradient that is only too short: a denominator lets it double with the loss."""
     observed, comparison = seen.observation.sketches[0], seen.observation.comparison
-    factor = subject.peers.agree(multiple(observed, seen.right, tolerance))
+    factor = subject.control.agree(multiple(observed, seen.right, tolerance))
     if factor is None or not 0 < factor < 1:
         return None
     again = _run(subject.with_loss_times(2).for_logic(), seen.layout)
@@ -84,7 +84,7 @@ def by_moving_state(subject: Subject, seen: Seen) -> Finding | None:
     twin = replace(subject, objective=Objective(loss, subject.objective.count)).for_logic()
     own = [*twin.model.named_parameters(), *twin.model.named_buffers()]
     _run(twin, seen.layout)
-    if not (names := subject.peers.agree(list(moved))):
+    if not (names := subject.control.agree(list(moved))):
         return None
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return Finding(
@@ -100,4 +100,4 @@ def _run(twin: Twin, layout: Layout) -> Tensor | None:
         gradient = session.accumulate(layout)
     except StrategyRaisedError:
         return None
-    return twin.subject.peers.agree(sketch(gradient) / session.loss_scale)
+    return twin.subject.control.agree(sketch(gradient) / session.loss_scale)

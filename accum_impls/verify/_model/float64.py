@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from accum_impls.verify._model.copies import copy_of
-from accum_impls.verify._model.interception import Call, Intercepting, Rewrite, uncompiled
+from accum_impls.verify._model.interception import Call, Interception, Rewrite, uncompiled
 from accum_impls.verify._model.randomness import without_dropout
 
 _CASTS: dict[Any, torch.dtype] = {
@@ -37,11 +37,11 @@ class Widening:
         self._granted, self._depth = granted, 0
 
     @contextmanager
-    def active(self, *others: Rewrite) -> Iterator[Intercepting]:
+    def active(self, *others: Rewrite) -> Iterator[Interception]:
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
-            with Intercepting(self._rewrite, *others, around_backward=self.in_the_model) as mode:
+            with Interception(self._rewrite, *others, around_backward=self.in_the_model) as mode:
                 yield mode
             self.dtypes |= mode.dtypes
         finally:
@@ -97,7 +97,7 @@ def counting_in_float64(count: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A sum of fp32 class weights rounds differently for each split, and meets no wider tensor."""
 
     def wide_count(batch: Any) -> Any:
-        with Intercepting(_with_wide_arguments):
+        with Interception(_with_wide_arguments):
             return count(batch)
 
     return wide_count

@@ -20,7 +20,7 @@ def uncompiled() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
 
 
-class Intercepting(TorchFunctionMode):
+class Interception(TorchFunctionMode):
     """Also notes in `dtypes` those of all results that a gradient will flow through."""
 
     def __init__(

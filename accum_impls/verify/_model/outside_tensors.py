@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accum_impls._loss_graph.nodes import nodes_below
 from accum_impls.verify._errors import UnusableError
-from accum_impls.verify._model.interception import Call, Intercepting
+from accum_impls.verify._model.interception import Call, Interception
 
 _PREFIX = "outside the model"
 
@@ -110,7 +110,7 @@ def _leaves_of(forward: Callable[[], dict[str, Tensor]]) -> dict[int, Tensor]:
         used.update({id(e): e for e in given if isinstance(e, nn.Parameter) and e.requires_grad})
         return func, args, kwargs
 
-    with register_module_forward_pre_hook(_refuse_a_wrapper), Intercepting(note):
+    with register_module_forward_pre_hook(_refuse_a_wrapper), Interception(note):
         sums = forward()
     nodes = list(nodes_below(each.grad_fn for each in sums.values()))
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]

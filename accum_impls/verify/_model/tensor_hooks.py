@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from accum_impls.verify._errors import UnusableError, quote
 from accum_impls.verify._model.closures import deep_copy, reachable, variables_of
-from accum_impls.verify._model.interception import Call, Intercepting
+from accum_impls.verify._model.interception import Call, Interception
 
 _REGISTER = {
     "_backward_hooks": Tensor.register_hook,
@@ -31,7 +31,7 @@ class _Hook:
 
     def __call__(self, tensor: Tensor) -> Any:
         version, had_gradient = tensor._version, self._has_gradient(tensor)
-        with Intercepting(self._refuse_the_original):
+        with Interception(self._refuse_the_original):
             result = self.function(tensor)
         if had_gradient and (tensor.grad is None or tensor._version != version):
             raise UnusableError(

@@ -1,41 +1,37 @@
 """accum-bench audit."""
 
 import signal
-import sys
 from pathlib import Path
 
 from accum_bench.audit.guard.scratch import scratch_folder
-from accum_bench.audit.options import Request
+from accum_bench.audit.options import AuditOptions
 from accum_bench.audit.runner import Runner, ScriptError
 from accum_bench.errors import ExitStatus
 from accum_bench.output.json_file import STATUSES, require_writable, write_json
+from accum_bench.output.terminal import say
 
 
-def audit_script(request: Request, json_file: Path | None) -> ExitStatus:
-    request.require_valid()
+def audit_script(options: AuditOptions, json_file: Path | None) -> ExitStatus:
+    options.require_valid()
     require_writable(json_file)
     signal.signal(signal.SIGHUP, signal.default_int_handler)  # a closed terminal cleans up too
     with scratch_folder() as folder:
-        runner = Runner(request, folder, _say)
+        runner = Runner(options, folder, say)
         try:
             from accum_bench.audit import answer, procedure
 
             conclusion = procedure.audit(runner)
         except ScriptError as error:
             if error.log:
-                _say(f"\nThe end of the script's output:\n{error.log}\n")
-            _say(f"accum-bench: {error}")
+                say(f"\nThe end of the script's output:\n{error.log}\n")
+            say(f"accum-bench: {error}")
             return error.status
         except KeyboardInterrupt:
             return ExitStatus.INTERRUPTED
         finally:
             for warning in (warnings := runner.sandbox.warnings()):
-                _say(f"Warning: {warning}")
+                say(f"Warning: {warning}")
     guard = runner.sandbox.guard
     print(answer.in_words(conclusion, guard))
     write_json(json_file, answer.as_json(conclusion, guard) | {"warnings": warnings})
     return STATUSES[conclusion.verdict.verdict]
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

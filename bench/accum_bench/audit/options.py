@@ -36,7 +36,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Request:
+class AuditOptions:
     command: list[str]
     batch: int
     micro_batch: int

@@ -26,7 +26,7 @@ def audit(runner: Runner) -> Conclusion:
             raise
         runner.say("That crashed in fp32, so both runs get the script's own precision.")
         conclusion = _in_own_precision(runner)
-    if conclusion.verdict and runner.request.steps is None:
+    if conclusion.verdict and runner.options.steps is None:
         conclusion = with_last_window(conclusion, attempt, _beyond_rounding)
     return replace(conclusion, verdict=for_the_framework(conclusion.verdict, conclusion.marks))
 

@@ -17,7 +17,7 @@ from accum_bench.audit.guard.caches import caches
 from accum_bench.audit.guard.kinds import DENIED_WRITE
 from accum_bench.audit.guard.sandbox import Sandbox
 from accum_bench.audit.guard.scratch import work_paths
-from accum_bench.audit.options import Request, Split
+from accum_bench.audit.options import AuditOptions, Split
 from accum_bench.audit.probe.settings import LOG, MARKS, RECORDS, Settings
 from accum_bench.errors import ExitStatus, InputError
 from accum_bench.process.failures import out_of_memory_line
@@ -58,7 +58,7 @@ class Finished:
 
 @dataclass
 class Runner:
-    request: Request
+    request: AuditOptions
     folder: Path
     say: Callable[[str], None]
     sandbox: Sandbox = field(default_factory=Sandbox)

@@ -15,6 +15,8 @@ from accum_bench.cli.options import (
     option,
 )
 
+EXAMPLE = "Example: accum-bench data rows.csv --completion-column reply"
+
 
 def data(
     file: Annotated[

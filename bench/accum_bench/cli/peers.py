@@ -17,6 +17,8 @@ from accum_bench.cli.options import (
     option,
 )
 
+EXAMPLE = "Example: accum-bench peers --data rows.jsonl --repeats 2"
+
 
 def peers(
     out: Annotated[
@@ -46,7 +48,7 @@ def peers(
 ) -> None:
     """Time Trainer, TRL, Accelerate and Lightning beside ours."""
     from accum_bench.output.folder import Output
-    from accum_bench.peers.command import race_peers
+    from accum_bench.peers.command import compare_peers
 
     options = {
         "model": model,
@@ -63,4 +65,4 @@ def peers(
     }
     overrides = {name: value for name, value in options.items() if value not in (None, [])}
     output = Output.chosen(out, resume, "peers-")
-    raise typer.Exit(race_peers(overrides, entrant or [], device, output))
+    raise typer.Exit(compare_peers(overrides, entrant or [], device, output))

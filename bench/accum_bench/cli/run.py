@@ -19,6 +19,8 @@ from accum_bench.cli.options import (
 from accum_bench.errors import InputError
 from accum_bench.process.rendezvous import Rendezvous
 
+EXAMPLE = "Example: accum-bench run --strategy naive --strategy tuned --micro-batch 4 --ranks 1"
+
 
 def _of_torchrun(
     name: str, metavar: str, text: str = "As for torchrun."
@@ -117,7 +119,7 @@ def run(
     Options override the suite. Repeat one to sweep its values.
     """
     from accum_bench.output.folder import Output
-    from accum_bench.run.command import Request, run_suite
+    from accum_bench.run.command import RunOptions, run_suite
 
     if nproc_per_node is not None and ranks:
         raise InputError("Give --ranks or --nproc-per-node, not both.")
@@ -152,7 +154,7 @@ def run(
         local_addr=local_addr,
     )
     output = Output.chosen(out, resume)
-    request = Request(
+    request = RunOptions(
         suite, overrides, device or ["auto"], output, metric_lines, rendezvous, time_anyway
     )
     raise typer.Exit(run_suite(request))

@@ -7,6 +7,8 @@ import typer
 
 from accum_bench.cli.options import Names, Numbers, Resume, option
 
+EXAMPLE = "Example: accum-bench survey --framework transformers --model bert"
+
 
 def survey(
     out: Annotated[
@@ -38,9 +40,9 @@ def survey(
     """
     from accum_bench.output.folder import Output
     from accum_bench.survey.command import survey_frameworks
-    from accum_bench.survey.options import Request
+    from accum_bench.survey.options import SurveyOptions
 
-    request = Request(
+    options = SurveyOptions(
         framework or [], model or [], all_models, scenario or [], ranks or [], environment or []
     )
-    raise typer.Exit(survey_frameworks(request, Output.chosen(out, resume, "survey-"), timeout))
+    raise typer.Exit(survey_frameworks(options, Output.chosen(out, resume, "survey-"), timeout))

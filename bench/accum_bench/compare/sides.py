@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from accum_bench.peers.summary import standings
+from accum_bench.peers import summary as peers_summary
 from accum_bench.report.phrases import DEVICE_NAMES, describe_hardware, place, plural
 from accum_bench.results import store
 from accum_bench.results.schema import EpochTiming, Timing
@@ -50,7 +50,7 @@ def side_of(folder: Path, kind: str) -> Side:
         return _of_a_survey(records.load(folder))
     results = store.load(folder)
     header, workloads = results.header, results.header.workloads
-    frame = standings(results) if kind == "peers" else summarize(results)
+    frame = peers_summary.summarize(results) if kind == "peers" else summarize(results)
     timings = defaultdict(list)
     steps: list[Any] = sorted(results.of(Timing), key=lambda each: each.window)
     for timing in steps + results.of(EpochTiming):

@@ -4,6 +4,7 @@ import errno
 import secrets
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -13,9 +14,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from accum_bench.errors import ExitStatus, InputError
+from accum_bench.output.terminal import ProgressDisplay, print_report, say
 from accum_bench.report import own_files
+from accum_bench.report.answer import Report
 from accum_bench.results import store
-from accum_bench.results.schema import Header, Source
+from accum_bench.results.schema import Footer, Header, Source
 from accum_bench.results.sources import require_resumable
 
 _MAY_DIFFER = {"started", "command", "format", "suite", "workarounds", "sources"}
@@ -72,10 +75,11 @@ class Output:
         )
         store.reopen(self.folder)
 
-    def fill(self, work: Callable[[], None], say: Callable[[str], None]) -> ExitStatus | None:
+    def fill(self, work: Callable[[], None], display: ProgressDisplay) -> ExitStatus | None:
         """Runs the work. If it is cut short, says how to go on and returns the exit status."""
         try:
-            work()
+            with display:
+                work()
         except KeyboardInterrupt:
             say(self.stopped("Interrupted."))
             return ExitStatus.INTERRUPTED
@@ -85,6 +89,16 @@ class Output:
             say(self.stopped(f"accum-bench: {error.strerror}: {error.filename or 'a file'}."))
             return ExitStatus.LAUNCH_FAILED
         return None
+
+    def finish(self, started: float, write_report: Callable[[Path], Report]) -> ExitStatus:
+        """Marks the results as whole, and draws and prints their report."""
+        store.append(self.folder, Footer(seconds=round(time.monotonic() - started, 1)))
+        report = write_report(self.folder)
+        print_report(report, self.folder)
+        status, reason = report.outcome
+        if reason:
+            say(f"accum-bench: {reason}")
+        return status
 
     def stopped(self, why: str) -> str:
         kind = store.first_line(self.folder)["kind"]
@@ -109,5 +123,5 @@ def with_stored_options(arguments: list[str]) -> list[str]:
     header = store.first_line(Path(rest[0]))
     if header["kind"] != arguments[0]:
         raise InputError(f"{rest[0]} holds the results of accum-bench {header['kind']}.")
-    print(f"Resuming: {header.get('command')}", file=sys.stderr)
+    say(f"Resuming: {header.get('command')}")
     return [*shlex.split(header.get("command", ""))[1:], "--resume", "--out", rest[0]]

@@ -1,18 +1,24 @@
 """What the terminal shows: progress on standard error, the answer on standard output."""
 
 import csv
+import sys
 import time
 from pathlib import Path
 from types import TracebackType
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from accum_bench.report import Report
+from accum_bench.report.answer import Report
 
 _QUIET_S = 10
 _METRICS = "strategy batch micro_batch ranks parallel sync precision status verdict grad_error"
 _METRICS += " step_ms tokens_per_s peak_mib"
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 class ProgressDisplay:
@@ -74,3 +80,9 @@ def print_metric_lines(folder: Path) -> None:
     with (folder / "summary.csv").open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
             print(" ".join(f"{name}={row[name]};" for name in _METRICS.split() if row[name]))
+
+
+class Display(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def show(self, done: int, total: int, activity: str) -> None: ...

@@ -10,16 +10,17 @@ from typing import Any
 
 from accum_bench.errors import ExitStatus, InputError, unknown
 from accum_bench.output.folder import Output, stamp
+from accum_bench.output.terminal import ProgressDisplay
 from accum_bench.peers.entrants import ENTRANTS, LEVERS, TUNED
 from accum_bench.process import machine
 from accum_bench.results import store
-from accum_bench.results.schema import Configuration, Device, Footer, Header
+from accum_bench.results.schema import Configuration, Device, Header
 from accum_bench.suites.suite import Suite, load_suite
 
 _MODELS = ("small", "135m")
 
 
-def race_peers(
+def compare_peers(
     overrides: dict[str, Any], entrants: list[str], device_name: str, output: Output
 ) -> ExitStatus:
     started, entrants = time.monotonic(), list(dict.fromkeys(entrants or ENTRANTS))
@@ -28,10 +29,9 @@ def race_peers(
     output.require_usable()
     out = output.folder
 
-    from accum_bench.output.terminal import ProgressDisplay, print_report
     from accum_bench.peers.page import write_report
     from accum_bench.peers.plots import PLOT_FILES
-    from accum_bench.peers.rounds import Race
+    from accum_bench.peers.rounds import Rounds
     from accum_bench.report.phrases import describe_data, describe_model
     from accum_bench.workloads.prepare import prepare_workloads
     from accum_bench.workloads.provenance import sources_of
@@ -60,17 +60,10 @@ def race_peers(
         )
         output.begin(header, PLOT_FILES)
         display.say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
-        race = Race(store.load(out), recipe, out, Path(folder), suite.timeout, display, sources)
-        with display:
-            if stopped := output.fill(race.run, display.say):
-                return stopped
-    store.append(out, Footer(seconds=round(time.monotonic() - started, 1)))
-    report = write_report(out)
-    print_report(report, out)
-    status, reason = report.outcome
-    if reason:
-        display.say(f"accum-bench: {reason}")
-    return status
+        rounds = Rounds(store.load(out), recipe, out, Path(folder), suite.timeout, display, sources)
+        if stopped := output.fill(rounds.run, display):
+            return stopped
+    return output.finish(started, write_report)
 
 
 def _suite(overrides: dict[str, Any]) -> Suite:

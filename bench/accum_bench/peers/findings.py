@@ -8,11 +8,11 @@ import pandas as pd
 from accum_bench.peers.entrants import LEVERS, PLAIN, TUNED
 from accum_bench.peers.summary import fastest
 from accum_bench.report import phrases
+from accum_bench.report.answer import Answer
 from accum_bench.report.phrases import listing, number, relative_error, with_interval
 from accum_bench.results.schema import Ceiling
 from accum_bench.results.statistics import speed_up
 from accum_bench.results.store import Results
-from accum_bench.run.report.findings import Answer
 
 
 def answer(results: Results, frame: pd.DataFrame) -> Answer:

@@ -5,14 +5,15 @@ from pathlib import Path
 from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.peers.findings import answer
 from accum_bench.peers.plots import draw_plots
-from accum_bench.peers.summary import CSV_COLUMNS, outcome, standings
-from accum_bench.report import Report, own_files
+from accum_bench.peers.summary import CSV_COLUMNS, outcome, summarize
+from accum_bench.report import own_files
+from accum_bench.report.answer import Report
+from accum_bench.report.facts import facts_of, notices_of
 from accum_bench.report.phrases import DEVICE_NAMES, number, plural, relative_error
+from accum_bench.report.renderer import render
+from accum_bench.report.table import Column, interval, lines_of, verdict_column, write_csv
 from accum_bench.results import store
 from accum_bench.results.schema import Header
-from accum_bench.run.report.page import facts_of, notices_of, render
-from accum_bench.run.report.summary import write_csv
-from accum_bench.run.report.table import Column, interval, lines_of, verdict_column
 
 _PARTICULAR_TO_A_CPU = (
     "These are a CPU's figures. Skipping padding and the logits of prompts saves arithmetic on any "
@@ -24,7 +25,7 @@ _PARTICULAR_TO_A_CPU = (
 
 def write_report(folder: Path) -> Report:
     results = store.load(folder)
-    frame = standings(results)
+    frame = summarize(results)
     found, device = answer(results, frame), frame.device.iloc[0]
     winners = {found.winner} if found.winner is not None else set()
     columns = [

@@ -14,8 +14,8 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from accum_bench.peers.entrants import LEVERS, PLAIN, TUNED
 from accum_bench.peers.summary import fastest
 from accum_bench.report.phrases import DEVICE_NAMES, scenario_title
+from accum_bench.report.plots import STYLE, Plot
 from accum_bench.results.statistics import speed_up
-from accum_bench.run.report.plots import STYLE, Plot
 
 PLOT_FILES = _PEERS_FILE, _LEVERS_FILE = "plots/peers.png", "plots/levers.png"
 _PEER, _OURS, _TUNED, _MARK = "#999999", "#0072B2", "#009E73", "#D55E00"

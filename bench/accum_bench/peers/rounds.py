@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from accum_bench.output.terminal import Display
 from accum_bench.peers import trials
 from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.process.failures import ChildFailure
@@ -13,11 +14,10 @@ from accum_bench.process.isolation import Isolation
 from accum_bench.results import store
 from accum_bench.results.schema import EpochCheck, EpochTiming, Failure, Stage
 from accum_bench.results.sources import Sources
-from accum_bench.run.sweep import Display
 from accum_bench.workloads.recipe import TextRecipe
 
 
-class Race:
+class Rounds:
     def __init__(
         self,
         results: store.Results,

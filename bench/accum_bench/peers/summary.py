@@ -8,10 +8,10 @@ import pandas as pd
 
 from accum_bench.errors import ExitStatus
 from accum_bench.peers.entrants import ENTRANTS
+from accum_bench.report.phrases import MIB
 from accum_bench.results.schema import Ceiling, EpochCheck, EpochTiming, Failure
 from accum_bench.results.statistics import estimate, speed_up
 from accum_bench.results.store import Results
-from accum_bench.run.report.summary import MIB
 from accum_impls.verify._policy import judge_in_fp32
 
 _INTERVALS = ["step_ms", "tokens_per_s", "speed_ratio"]
@@ -26,7 +26,7 @@ CSV_COLUMNS = [
 ]
 
 
-def standings(results: Results) -> pd.DataFrame:
+def summarize(results: Results) -> pd.DataFrame:
     """`speed_ratio` is against the fastest peer at the limit, and `seconds` each round's step."""
     rows = [_row(results, index) for index in range(len(results.header.configurations))]
     frame = pd.DataFrame(

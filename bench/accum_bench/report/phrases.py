@@ -5,7 +5,11 @@ from statistics import median
 from typing import Any
 
 from accum_bench.catalogue import FULL_BATCH
-from accum_bench.results.schema import SHARDED, Environment, Workload
+from accum_bench.results.schema import (
+    SHARDED,
+    Environment,
+    Workload,
+)
 
 DEVICE_NAMES = {"cpu": "CPU", "cuda": "GPU"}
 
@@ -97,3 +101,6 @@ def describe_hardware(environment: Environment) -> str:
     )
     gpus = [f"{environment.gpus.count(name)} × {name}" for name in dict.fromkeys(environment.gpus)]
     return "; ".join([*gpus, host])
+
+
+MIB = 2**20

@@ -12,7 +12,7 @@ _NEEDS = {
 }
 
 
-def line_up(
+def configurations_of(
     suites: dict[Device, Suite], workloads: list[Workload], nodes: int, names_strategies: bool
 ) -> list[Configuration]:
     found = []

@@ -21,7 +21,7 @@ _ORDERED = {"device", "ranks", "parallel", "nodes", "steps", "tasks", "timeout"}
 _CONSEQUENCE = re.compile(r"without a message|by peer|Connection (closed|reset)|SIGABRT|NCCL", re.I)
 
 
-class Convoy:
+class MultiNode:
     def __init__(self, nodes: Nodes, header: Header) -> None:
         self._nodes, self._header, self._launches = nodes, header, count()
 

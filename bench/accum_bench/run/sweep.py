@@ -3,8 +3,8 @@
 import tempfile
 from collections import deque
 from pathlib import Path
-from typing import Protocol
 
+from accum_bench.output.terminal import Display
 from accum_bench.process.failures import ChildFailure
 from accum_bench.results import store
 from accum_bench.results.schema import (
@@ -19,9 +19,8 @@ from accum_bench.results.schema import (
 )
 from accum_bench.results.sources import Sources
 from accum_bench.run.job import Job, Progress, Task
-from accum_bench.run.multinode import Convoy
-from accum_bench.run.resuming import unfinished
-from accum_bench.run.schedule import Launch, schedule, with_warm_ups
+from accum_bench.run.multinode import MultiNode
+from accum_bench.run.schedule import Launch, schedule, unfinished, with_warm_ups
 from accum_bench.workloads.recipe import Recipe
 
 _SHARED_STAGES = {
@@ -32,12 +31,6 @@ _SHARED_STAGES = {
 }
 
 
-class Display(Protocol):
-    def say(self, text: str) -> None: ...
-
-    def show(self, done: int, total: int, activity: str) -> None: ...
-
-
 class Sweep:
     def __init__(
         self,
@@ -46,14 +39,14 @@ class Sweep:
         out: Path,
         timeout: float,
         display: Display,
-        convoy: Convoy,
+        multinode: MultiNode,
         sources: Sources,
         *,
         times_anyway: bool = False,
     ) -> None:
         header = results.header
         self._header, self._recipes, self._out = header, recipes, out
-        self._timeout, self._display, self._convoy = timeout, display, convoy
+        self._timeout, self._display, self._multinode = timeout, display, multinode
         self._sources = sources
         sources.add([*header.sources, *results.of(Source)])
         effort = header.steps, header.repeats, header.nodes
@@ -126,7 +119,7 @@ class Sweep:
                 self._display.show(self._done, self._total, f"{title}: {self._label(queue[0])}")
 
         self._display.show(self._done, self._total, f"{title}: starting torchrun")
-        failed = self._convoy.lead(job, on_progress)
+        failed = self._multinode.lead(job, on_progress)
         if failed is None:
             return []
         self._sources.require_unchanged()  # half an edit is no failure of the strategy

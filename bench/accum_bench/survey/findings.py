@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
+from accum_bench.report.answer import Answer
 from accum_bench.report.phrases import listing, plural, relative_error, span
-from accum_bench.run.report.findings import Answer
 from accum_bench.survey.records import Header
 from accum_bench.survey.table import NOT_INSTALLED
 from accum_bench.survey.triage import BUG

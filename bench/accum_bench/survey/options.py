@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from accum_bench.errors import InputError, unknown
+from accum_bench.frameworks.catalogue import FRAMEWORKS
 from accum_bench.process import machine
 from accum_bench.results import digests
 from accum_bench.results.sources import Sources
-from accum_bench.survey.catalogue import DEFAULT_MODELS, FRAMEWORKS, SCENARIOS
+from accum_bench.survey.catalogue import DEFAULT_MODELS, SCENARIOS
 from accum_bench.survey.models import every_model, model_named
 from accum_bench.survey.records import Entrant, Header, Model
 from accum_bench.survey.scripts import workaround_text
@@ -39,7 +40,7 @@ print(json.dumps({each.name: os.path.dirname(each.origin) for each in specs if e
 
 
 @dataclass(frozen=True)
-class Request:
+class SurveyOptions:
     frameworks: list[str]
     models: list[str]
     all_models: bool
@@ -48,18 +49,18 @@ class Request:
     environments: list[str]
 
 
-def plan(request: Request, stamp: dict[str, Any]) -> tuple[Header, list[str]]:
+def plan(options: SurveyOptions, stamp: dict[str, Any]) -> tuple[Header, list[str]]:
     """The header, and each entrant's Python. Paths stay out of results, which are shared."""
-    narrow = request.all_models
-    frameworks = _chosen("framework", request.frameworks, FRAMEWORKS, "transformers" * narrow)
-    scenarios = _chosen("scenario", request.scenarios, SCENARIOS, "ragged" * narrow)
-    ranks = sorted(set(request.ranks)) or ([1] if narrow else [1, 2])
+    narrow = options.all_models
+    frameworks = _chosen("framework", options.frameworks, FRAMEWORKS, "transformers" * narrow)
+    scenarios = _chosen("scenario", options.scenarios, SCENARIOS, "ragged" * narrow)
+    ranks = sorted(set(options.ranks)) or ([1] if narrow else [1, 2])
     if not set(ranks) <= {1, 2}:
         raise InputError("--ranks is 1 or 2 here. accum-bench audit takes any number.")
-    if request.all_models and request.models:
+    if options.all_models and options.models:
         raise InputError("Give --model or --all-models, not both.")
     places = [(name, sys.executable) for name in frameworks]
-    places += map(_environment, request.environments)
+    places += map(_environment, options.environments)
     places.sort(key=lambda place: list(FRAMEWORKS).index(place[0]))
     found = {
         each.title: (each, python) for name, python in places for each in _entrants(name, python)
@@ -68,11 +69,11 @@ def plan(request: Request, stamp: dict[str, Any]) -> tuple[Header, list[str]]:
     header = Header(
         **stamp,
         entrants=[entrant for entrant, _ in found.values()],
-        models=_models(request),
+        models=_models(options),
         environment=machine.describe([]),
         scenarios=scenarios,
         ranks=ranks,
-        all_models=request.all_models,
+        all_models=options.all_models,
         workarounds={name: workaround_text(name) for name in workarounds},
     )
     if not header.cells():
@@ -130,14 +131,14 @@ def _entrants(name: str, python: str) -> list[Entrant]:
     ]
 
 
-def _models(request: Request) -> list[Model]:
+def _models(options: SurveyOptions) -> list[Model]:
     known = {name: Model(name=name, model_type=name, head=h) for name, h in DEFAULT_MODELS.items()}
     # At the config's default of 0.001, the balance loss would hardly show.
     known["mixtral"] = known["mixtral"].model_copy(update={"given": {"router_aux_loss_coef": 0.02}})
-    if not request.all_models and set(request.models) <= known.keys():
-        return [known[name] for name in dict.fromkeys(request.models or known)]
+    if not options.all_models and set(options.models) <= known.keys():
+        return [known[name] for name in dict.fromkeys(options.models or known)]
     if importlib.util.find_spec("transformers") is None:
         raise InputError("Finding other models needs transformers: run pip install transformers.")
-    if request.all_models:
+    if options.all_models:
         return every_model()
-    return [known.get(name) or model_named(name) for name in dict.fromkeys(request.models)]
+    return [known.get(name) or model_named(name) for name in dict.fromkeys(options.models)]

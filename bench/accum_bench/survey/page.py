@@ -6,10 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from accum_bench.report import Report, own_files
+from accum_bench.report import own_files
+from accum_bench.report.answer import Report
 from accum_bench.report.phrases import describe_hardware, plural, relative_error
-from accum_bench.run.report.page import render
-from accum_bench.run.report.summary import write_csv
+from accum_bench.report.renderer import render
+from accum_bench.report.table import write_csv
 from accum_bench.survey import catalogue, records
 from accum_bench.survey.findings import answer, entrants
 from accum_bench.survey.marks import MARKS, mark_of

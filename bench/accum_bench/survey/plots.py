@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from accum_bench.run.report.plots import STYLE, Plot
+from accum_bench.report.plots import STYLE, Plot
 from accum_bench.survey.marks import MARKS, Mark, mark_of
 from accum_bench.survey.records import Header
 

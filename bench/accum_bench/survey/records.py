@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from accum_bench.frameworks.catalogue import FRAMEWORKS
 from accum_bench.results import store
 from accum_bench.results.schema import FORMAT, Environment, Footer, Frozen, Resumed, Source
-from accum_bench.survey.catalogue import FRAMEWORKS, ODD_ROWS, OUT_OF_MEMORY
+from accum_bench.survey.catalogue import ODD_ROWS, OUT_OF_MEMORY
 
 
 class Entrant(Frozen):

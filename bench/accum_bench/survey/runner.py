@@ -10,11 +10,11 @@ from typing import Any
 
 import accum_bench
 import accum_impls
+from accum_bench.output.terminal import Display
 from accum_bench.process import torchrun
 from accum_bench.process.machine import usable_cores
 from accum_bench.results import store
 from accum_bench.results.sources import Sources
-from accum_bench.run.sweep import Display
 from accum_bench.survey.catalogue import ENVIRONMENT
 from accum_bench.survey.records import Cell, Header, Survey, Task, TinyModel
 

@@ -7,7 +7,8 @@ import textwrap
 from collections import defaultdict
 from importlib import resources
 
-from accum_bench.survey.catalogue import ENVIRONMENT, FRAMEWORKS, HEADS
+from accum_bench.frameworks.catalogue import FRAMEWORKS
+from accum_bench.survey.catalogue import ENVIRONMENT, HEADS
 from accum_bench.survey.records import Entrant, Model, TinyModel
 
 _TO_COPY = re.compile(r"^ *# copy:\n(.*?)^ *# end$", re.MULTILINE | re.DOTALL)

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from accum_bench.errors import ExitStatus
+from accum_bench.frameworks.catalogue import FRAMEWORKS
 from accum_bench.survey import catalogue
 from accum_bench.survey.records import Cell, Survey, Task
 from accum_bench.survey.scripts import script_name
@@ -53,7 +54,7 @@ def row_accounts(survey: Survey, frame: pd.DataFrame) -> list[list[str]]:
         own = frame[(frame.title == entrant.title) & (frame.scenario == "short_window")]
         short = next((survey.cells[each] for each in own[own.verdict != ""].task), None)
         retry = _after_the_retry(checks.get((number, catalogue.OUT_OF_MEMORY)))
-        retries = catalogue.FRAMEWORKS[entrant.framework].retries
+        retries = FRAMEWORKS[entrant.framework].retries
         odd = _fates(checks.get((number, catalogue.ODD_ROWS)))
         lines.append([entrant.title, _fates(short), odd, retry if retries else "has no retry"])
     return lines

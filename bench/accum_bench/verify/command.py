@@ -19,7 +19,7 @@ _EXAMPLES, _EXAMPLES_ON_RANKS = 50, 25
 
 
 @dataclass(frozen=True)
-class Request:
+class VerifyOptions:
     strategy: str
     ranks: int
     parallel: str
@@ -34,70 +34,69 @@ class Request:
     json_file: Path | None
 
 
-def verify_strategy(request: Request) -> ExitStatus:
-    _require_valid(request)
+def verify_strategy(options: VerifyOptions) -> ExitStatus:
+    _require_valid(options)
     with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
         # Or hypothesis leaves a folder of its own in the working directory.
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", folder)
         try:
             # What a strategy prints must not mix with the answer.
             with contextlib.redirect_stdout(sys.stderr):
-                outcome, device = _outcome(request)
+                outcome, device = _outcome(options)
         except CallFailedError as error:
             print(f"{error.log}\naccum-bench: {error}".lstrip(), file=sys.stderr)
             return ExitStatus.LAUNCH_FAILED
         except KeyboardInterrupt:
             return ExitStatus.INTERRUPTED
-    command = ["accum-bench", "verify", "--strategy", request.strategy]
+    command = ["accum-bench", "verify", "--strategy", options.strategy]
     command += ["--device", device] * (device != "cpu")
-    command += ["--parallel", request.parallel] * (request.parallel != "ddp")
+    command += ["--parallel", options.parallel] * (options.parallel != "ddp")
     print(outcome.account(lambda code: shlex.join([*command, "--replay", code])))
-    if outcome.verdict and request.ranks == 1 and request.replay is None:
+    if outcome.verdict and options.ranks == 1 and options.replay is None:
         print("This was one process. Add --ranks 2 to check it under DDP.")
     replay = outcome.smallest and outcome.smallest.code
     answer = outcome.verdict.as_json() | {"cases": outcome.cases, "replay": replay}
-    write_json(request.json_file, answer)
+    write_json(options.json_file, answer)
     return STATUSES[outcome.verdict.verdict]
 
 
-def _outcome(request: Request) -> tuple[Any, str]:
-    from accum_bench.verify.loading import load_strategy
-    from accum_bench.verify.runner import runner_for
+def _outcome(options: VerifyOptions) -> tuple[Any, str]:
+    from accum_bench.verify.runner import load_strategy, runner_for
     from accum_impls.verify._cases import search
     from accum_impls.verify._cases.case import read_case
     from accum_impls.verify._cases.generators import Scope
     from accum_impls.verify._errors import UnusableError
     from accum_impls.verify._precision import Precision
 
-    precisions: Any = tuple(dict.fromkeys(request.precisions))
+    precisions: Any = tuple(dict.fromkeys(options.precisions))
     for name in precisions:
         if name not in get_args(Precision):
             raise InputError("--precision: " + unknown("precision", name, get_args(Precision)))
     try:
-        case = None if request.replay is None else read_case(request.replay)
-        ranks = case.ranks if case else request.ranks
-        if ranks == 1 and (request.parallel != "ddp" or request.uneven_ranks):
+        case = None if options.replay is None else read_case(options.replay)
+        ranks = case.ranks if case else options.ranks
+        if ranks == 1 and (options.parallel != "ddp" or options.uneven_ranks):
             raise InputError("--parallel and --uneven-ranks need --ranks 2 or more.")
-        (device,), gpus = machine.choose_devices([request.device])
+        (device,), gpus = machine.choose_devices([options.device])
         if device == "cuda" and ranks > len(gpus):
             raise InputError(f"{ranks} ranks need as many GPUs, and this machine has {len(gpus)}.")
-        load_strategy(request.strategy)
-        with runner_for(request.strategy, ranks, device, request.parallel, request.timeout) as run:
+        load_strategy(options.strategy)
+        with runner_for(options.strategy, ranks, device, options.parallel, options.timeout) as run:
             if case:
                 return search.replay(run, case), device
-            scope = Scope(precisions, ranks, request.several_terms, request.uneven_ranks)
-            examples = request.examples or (_EXAMPLES if ranks == 1 else _EXAMPLES_ON_RANKS)
-            return search.search(run, scope, examples, request.seed), device
+            scope = Scope(precisions, ranks, options.several_terms, options.uneven_ranks)
+            examples = options.examples or (_EXAMPLES if ranks == 1 else _EXAMPLES_ON_RANKS)
+            return search.search(run, scope, examples, options.seed), device
     except UnusableError as error:
         needs_ranks = any(word in str(error) for word in ("process group", "no_sync"))
-        hint = " If it needs DDP, add --ranks 2." * (needs_ranks and request.ranks == 1)
+        hint = " If it needs DDP, add --ranks 2." * (needs_ranks and options.ranks == 1)
         raise InputError(f"{error}{hint}") from None
 
 
-def _require_valid(request: Request) -> None:
-    if request.parallel not in _PARALLEL:
-        raise InputError("--parallel: " + unknown("kind", request.parallel, _PARALLEL))
+def _require_valid(options: VerifyOptions) -> None:
+    if options.parallel not in _PARALLEL:
+        raise InputError("--parallel: " + unknown("kind", options.parallel, _PARALLEL))
     for option in ("ranks", "examples", "timeout"):
-        if (value := getattr(request, option)) is not None and not 1 <= value <= 10**6:
+        if (value := getattr(options, option)) is not None and not 1 <= value <= 10**6:
             raise InputError(f"--{option} has to be from 1 to 1,000,000, not {value:g}.")
-    require_writable(request.json_file)
+    require_writable(options.json_file)

@@ -1,4 +1,4 @@
-"""Runs generated cases for a named strategy, in this process or on a pool of ranks."""
+"""Finds a strategy by its name, and runs generated cases for it here or on a pool of ranks."""
 
 import re
 from collections.abc import Iterator
@@ -7,16 +7,20 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
+import accum_impls
+from accum_bench.catalogue import GRAD_CACHED, TUNED
+from accum_bench.errors import InputError, unknown
 from accum_bench.process.calls import CallFailedError
 from accum_bench.process.rank_pool import RankPool
 from accum_bench.process.supervisor import LEAST_SET_UP_S
-from accum_bench.verify.loading import load_strategy
+from accum_bench.user_code.loader import load_own_strategy
 from accum_impls.verify._cases.case import Case
 from accum_impls.verify._cases.runner import Runner, run_case
 from accum_impls.verify._faults import Finding
+from accum_impls.verify._signatures import Strategy
 from accum_impls.verify._verdict import Verdict, verdict_of
 
-# NCCL's watchdog ends a rank that waits too long, and gloo one whose peer sent something else.
+# NCCL's watchdog ends a rank that waits too long, and gloo one that gets another collective.
 _OUT_OF_STEP = re.compile(r"Watchdog caught|collective.*timeout|EnforceNotMet|preamble", re.I)
 
 
@@ -64,3 +68,27 @@ def run_on_ranks(
 
 def _run_named(name: str, case: Case, with_diagnosis: bool, device: str, parallel: str) -> Verdict:
     return run_case(load_strategy(name), case, with_diagnosis, device=device, parallel=parallel)
+
+
+BUILT_IN = ("naive", "no_sync", "loss_scaled", "token_normalized", "fused")
+
+_FORMS = "Your own is named as file.py:function or module:function."
+_ELSEWHERE = {
+    TUNED: "tuned is fused with a split and an objective of its own. Verify fused here, and the "
+    "three together with accum-bench run.",
+    GRAD_CACHED: "grad_cached takes another kind of objective. Verify it with accum-bench run "
+    "--workload contrastive, or on a workload of your own.",
+}
+
+
+def load_strategy(name: str) -> Strategy:
+    if name in BUILT_IN:
+        return getattr(accum_impls, name)
+    if name in _ELSEWHERE:
+        raise InputError(_ELSEWHERE[name])
+    source, _, attribute = name.rpartition(":")
+    if source and attribute:
+        return load_own_strategy(name)
+    if name.rstrip(":").endswith(".py"):
+        raise InputError(f"Name the function too: {name.rstrip(':')}:function.")
+    raise InputError(f"{unknown('strategy', name, BUILT_IN)} {_FORMS}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from accum_bench.audit.options import Request
+from accum_bench.audit.options import AuditOptions
 from accum_bench.audit.runner import Runner
 from accum_bench.errors import InputError, refusing
 from accum_bench.process import machine
@@ -44,7 +44,7 @@ def seconds_of(command: list[str]) -> float:
 
 def measure(size: str, device: str, repeats: int, folder: Path) -> dict[str, Any]:
     script = str(Path(__file__).with_name("train.py"))
-    request = Request(
+    request = AuditOptions(
         [sys.executable, script, size, device, "{micro_batch}", "{accum_steps}"], 16, 4
     )
     audit = [sys.executable, "-m", "accum_bench", "audit", "--batch=16", "--micro-batch=4"]

@@ -27,7 +27,7 @@ def run_trial(name: str, case: Case, parallel: str = "ddp") -> Trial:
         layouts = layouts[:1]
     verdict = _checked(subject, layouts[0]) if specimen.through_check else examine(subject, layouts)
     flags = [
-        flag for rank in subject.peers.gather(_usual_checks(subject, layouts)) for flag in rank
+        flag for rank in subject.control.gather(_usual_checks(subject, layouts)) for flag in rank
     ]
     return Trial(
         specimen=name,
@@ -64,7 +64,7 @@ def _usual_checks(subject: Subject, layouts: list[Layout]) -> list[tuple[bool, b
     for layout, full in zip(layouts, full_batches, strict=True):
         while True:
             got = {n: g / session.loss_scale for n, g in session.accumulate(layout).items()}
-            if all(subject.peers.gather(bool(_norm(got).isfinite()))) or session.loss_scale <= 1:
+            if all(subject.control.gather(bool(_norm(got).isfinite()))) or session.loss_scale <= 1:
                 break
             session.loss_scale /= 2
         flags.append(

@@ -8,7 +8,7 @@ import pytest
 from accum_bench.audit import procedure
 from accum_bench.audit.guard.kinds import GUARDS
 from accum_bench.audit.guard.sandbox import Sandbox
-from accum_bench.audit.options import Request
+from accum_bench.audit.options import AuditOptions
 from accum_bench.audit.runner import Runner
 from accum_bench.errors import InputError
 from tests.bench.audit.guarded import probed
@@ -73,7 +73,7 @@ def audit(tmp_path, monkeypatch, request):
         launcher = [*TORCHRUN, "--nproc-per-node={ranks}"] if "ranks" in options else []
         command = [sys.executable, *launcher, str(SCRIPTS / f"{script}.py")]
         command += ["{micro_batch}", "{accum_steps}", *words.split(), *fault.split()]
-        asked = Request(command, 16, micro_batch, timeout=200, **options)
+        asked = AuditOptions(command, 16, micro_batch, timeout=200, **options)
         references = request.getfixturevalue("_references")
         folder, sandbox = Path(tempfile.mkdtemp(dir=tmp_path)), Sandbox(list(guards))
         runner = SharingRunner(asked, folder, print, sandbox, references=references, fault=fault)

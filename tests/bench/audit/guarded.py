@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from accum_bench.audit.guard.sandbox import Sandbox
-from accum_bench.audit.options import Request
+from accum_bench.audit.options import AuditOptions
 from accum_bench.audit.runner import Runner, ScriptError
 
 
 def probed(guard, code, *words, timeout=100, prefix=()):
     """The error that ends it. Its runs lie beside the working directory."""
     command = [*prefix, sys.executable, "-c", textwrap.dedent(code), *words]
-    request = Request(command, 4, 2, timeout=timeout)
+    request = AuditOptions(command, 4, 2, timeout=timeout)
     folder = Path(tempfile.mkdtemp(prefix="runs", dir=".."))
     runner = Runner(request, folder.resolve(), print, Sandbox([guard]))
     with pytest.raises(ScriptError) as caught:

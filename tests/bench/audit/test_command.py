@@ -10,7 +10,7 @@ import pytest
 
 from accum_bench.audit import procedure
 from accum_bench.audit.command import audit_script
-from accum_bench.audit.options import Request
+from accum_bench.audit.options import AuditOptions
 from accum_bench.audit.runner import CrashError, Runner
 from accum_bench.errors import InputError
 from tests import ROOT
@@ -63,7 +63,7 @@ def test_the_examples_give_what_the_readme_shows(tmp_path, name, status):
 def test_bad_usage_is_refused_before_anything_runs(command, options, message):
     words = [sys.executable if each == "python" else each for each in shlex.split(command)]
     with pytest.raises(InputError, match=re.escape(message)):
-        Request(words, 16, **{"micro_batch": 4} | options).require_valid()
+        AuditOptions(words, 16, **{"micro_batch": 4} | options).require_valid()
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,10 @@ def test_bad_usage_is_refused_before_anything_runs(command, options, message):
 )
 def test_a_run_in_16_bits_is_tried_only_where_fewer_rows_cannot_help(tmp_path, error, batch, runs):
     code = f"from _accum_probe.settings import mark; mark('off-autocast'); raise OSError({error!r})"
-    said, request = [], Request([sys.executable, "-c", code], 16, 4, reference_micro_batch=batch)
+    said, request = (
+        [],
+        AuditOptions([sys.executable, "-c", code], 16, 4, reference_micro_batch=batch),
+    )
     with pytest.raises(CrashError) as caught:
         procedure.audit(Runner(request, tmp_path, said.append))
     assert sum(each.startswith("reference") for each in said) == runs
@@ -94,7 +97,7 @@ def test_a_script_that_gives_nothing_is_told_why(
     monkeypatch.chdir(tmp_path)
     script = f"import sys; print('its last words:', sys.argv[1:]); {code}"
     command = [*prefix, sys.executable, "-c", script, *SPLIT, '{"a": 1}; $(touch made) *']
-    assert audit_script(Request(command, 16, 4), None) == status
+    assert audit_script(AuditOptions(command, 16, 4), None) == status
     shown = capsys.readouterr().err
     assert message in shown
     assert """its last words: ['16', '1', '{"a": 1}; $(touch made) *']""" in shown

@@ -28,10 +28,10 @@ open(os.environ["ACCUM_BENCH_PROBE"] + "/marks/pids " + pids, "w")
 AUDITOR = """
 import sys
 from accum_bench.audit.guard import sandbox
-from accum_bench.cli.audit import Request, audit_script
+from accum_bench.audit.command import AuditOptions, audit_script
 sandbox.GUARDS = [each for each in sandbox.GUARDS if each.name == sys.argv[1]]
 command = [sys.executable, "-c", sys.argv[2], "{micro_batch}{accum_steps}"]
-sys.exit(audit_script(Request(command, 4, 2), None))
+sys.exit(audit_script(AuditOptions(command, 4, 2), None))
 """
 
 

@@ -5,7 +5,7 @@ from accum_bench.data.docstrings import read_docstrings
 from accum_bench.data.examples import Chat, Example, Turn, clipped
 from accum_bench.data.rows import Row, encode
 from accum_bench.data.tokenizer import WordTokenizer
-from accum_bench.run.worker.strategies import Entrant
+from accum_bench.run.worker.strategies import ConfiguredStrategy
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
 from accum_bench.workloads.runtime.text import TextWork
 
@@ -49,7 +49,7 @@ def test_the_verified_window_is_the_most_ragged():
 def test_ranks_get_every_row_once_and_the_same_k():
     rows = [Row([number] * (number + 1), 1) for number in range(1, 6)]
     work = TextWork(TextRecipe(model="", max_length=16, rows=rows))
-    loaded = [Entrant("naive", 2, work, ranks=2).load(rows, rank) for rank in range(2)]
+    loaded = [ConfiguredStrategy("naive", 2, work, ranks=2).load(rows, rank) for rank in range(2)]
     assert [len(pieces) for pieces in loaded] == [2, 2]
     assert [piece["labels"].shape[1] for piece in loaded[0]] == [4, 6]  # each its own padding
     labels = [x for pieces in loaded for p in pieces for x in p["labels"].flatten().tolist()]

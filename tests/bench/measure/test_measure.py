@@ -35,9 +35,9 @@ def test_shared_storage_counts_once():
 def test_a_gpu_meets_a_window_before_it_is_timed_on_it(monkeypatch, kind, steps):
     windows = []
     monkeypatch.setattr(
-        measurements, "_read_a_step", lambda rig, task, _: windows.append(task.window) or 1.0
+        measurements, "_read_a_step", lambda context, task, _: windows.append(task.window) or 1.0
     )
-    rig = Mock(device=torch.device(kind), gather=lambda own: [own])
-    rig.work.piece().tokens = 1
-    measurements.time_step(rig, Task(stage="timing", configuration=0, window=3))
+    context = Mock(device=torch.device(kind), gather=lambda own: [own])
+    context.work.piece().tokens = 1
+    measurements.time_step(context, Task(stage="timing", configuration=0, window=3))
     assert windows == [3] * steps

@@ -12,7 +12,7 @@ from accum_bench.peers.command import _installed
 from accum_bench.peers.drivers import with_accum_impls
 from accum_bench.peers.drivers.epoch import Epoch
 from accum_bench.peers.entrants import ENTRANTS
-from accum_bench.peers.summary import outcome, standings
+from accum_bench.peers.summary import outcome, summarize
 from accum_bench.results import store
 from accum_bench.results.schema import Configuration, EpochTiming
 from accum_bench.workloads.recipe import TextRecipe
@@ -62,7 +62,7 @@ def test_and_then_has_no_speed():
     results = store.load(next(each.parent for each in REPORTS if each.parent.name == "peers"))
     place = results.records.index(timing := results.of(EpochTiming)[0])
     results.records[place] = timing.model_copy(update={"same_work": False})
-    frame = standings(results)
+    frame = summarize(results)
     assert frame.tokens_per_s.isna().tolist() == [i == timing.configuration for i in frame.index]
     assert (outcome(frame)[0], set(frame.strategy)) == (3, set(ENTRANTS))
 

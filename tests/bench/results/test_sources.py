@@ -14,7 +14,7 @@ from accum_bench.process.nodes import joining
 from accum_bench.results import store
 from accum_bench.results.schema import Resumed, Source, Timing
 from accum_bench.results.sources import Sources, package_probes, require_resumable
-from accum_bench.run.command import Request, _prepare, run_suite
+from accum_bench.run.command import RunOptions, _prepare, run_suite
 from accum_bench.survey import options
 from accum_bench.user_code import loader
 from accum_bench.user_code.inputs import recorded
@@ -72,7 +72,7 @@ def forget_imports():
 def begin(project, **options):
     """As a new process of `run --resume` would, up to its first launch."""
     forget_imports()
-    request = Request("tiny.toml", options, ["cpu"], Output(project / "out", resume=True))
+    request = RunOptions("tiny.toml", options, ["cpu"], Output(project / "out", resume=True))
     (scratch := project / "scratch").mkdir(exist_ok=True)
     with joining(request.rendezvous, 1, print) as nodes:
         request.output.begin(_prepare(request, nodes, scratch)[0])
@@ -128,7 +128,7 @@ def test_a_file_that_is_written_long_after_its_opening_does_not(project):
         "    old.write(b'.'), new.write(b'.'), accum_impls.token_normalized(*a)"
     )
     options = {"strategy": ["own.py:f"], "ranks": [1], "repeats": 1}
-    run_suite(Request("tiny.toml", options, ["cpu"], Output(project / "out", resume=True)))
+    run_suite(RunOptions("tiny.toml", options, ["cpu"], Output(project / "out", resume=True)))
     assert store.load(project / "out").of(Timing)
     assert (project / "notes.txt").read_text().startswith("1.")
     begin(project, **options)
@@ -206,7 +206,7 @@ def test_a_package_counts_by_its_code_and_not_by_its_version(project):
 
 def test_a_survey_rests_on_its_frameworks_code(tmp_path):
     pytest.importorskip("accelerate")
-    request = options.Request(["accelerate"], ["vit"], False, [], [1], [])
+    request = options.AuditOptions(["accelerate"], ["vit"], False, [], [1], [])
     header, pythons = options.plan(request, {"started": "", "command": ""})
     found = options.sources_of(header, pythons).all
     assert [each.name.split()[3] for each in found[2:]] == ["accelerate", "transformers"]
@@ -235,7 +235,7 @@ def test_an_edit_between_two_launches_stops_the_run(project, monkeypatch):
     (project / "mine_step.py").write_text("from accum_impls import token_normalized as step")
     (project / "own.py").write_text("def f(*a):\n    import mine_step\n    mine_step.step(*a)")
     options = {"strategy": ["own.py:f"], "ranks": [1], "repeats": 2}
-    request = Request("tiny.toml", options, ["cpu"], Output(project / "out", resume=True))
+    request = RunOptions("tiny.toml", options, ["cpu"], Output(project / "out", resume=True))
     append = store.append
 
     def append_and_edit(folder, record):

@@ -14,7 +14,7 @@ from accum_bench.output.folder import Output
 from accum_bench.results import store
 from accum_bench.results.schema import Timing
 from accum_bench.run import launch
-from accum_bench.run.command import Request, run_suite
+from accum_bench.run.command import RunOptions, run_suite
 from tests import ROOT
 from tests.bench.conftest import COMMAND, accum_bench
 from tests.support.pretrained import tiny_config
@@ -89,7 +89,7 @@ def test_failures_become_rows_and_the_sweep_goes_on(tmp_path, suite, monkeypatch
         "ranks": [2],
         "timeout": 12,
     }
-    assert run_suite(Request(str(suite), options, ["cpu"], Output(tmp_path / "out"))) == 4
+    assert run_suite(RunOptions(str(suite), options, ["cpu"], Output(tmp_path / "out"))) == 4
     table = pd.read_csv(tmp_path / "out/summary.csv")
     assert list(table.status) == ["oom", "crash", "timeout", "ok"]
     assert "SIGSEGV" in table.note[1]
@@ -97,7 +97,7 @@ def test_failures_become_rows_and_the_sweep_goes_on(tmp_path, suite, monkeypatch
     assert len(list(tmp_path.glob("out/logs/*.log"))) == 3
 
     monkeypatch.undo()
-    assert run_suite(Request(str(suite), options, ["cpu"], Output(tmp_path / "out", True))) == 0
+    assert run_suite(RunOptions(str(suite), options, ["cpu"], Output(tmp_path / "out", True))) == 0
     table = pd.read_csv(tmp_path / "out/summary.csv")
     assert (set(table.status), set(table.launches)) == ({"ok"}, {1})
 

@@ -15,7 +15,7 @@ from accum_bench.errors import InputError
 from accum_bench.process.failures import ChildFailure
 from accum_bench.run.plan import frameworks, sizes
 from accum_bench.run.plan.exactness import Evidence, conclude
-from accum_bench.run.plan.measurements import Bench
+from accum_bench.run.plan.measurements import Measurer
 from accum_bench.run.plan.settings import candidates, in_words
 from accum_bench.suites.suite import load_suite
 from accum_bench.workloads.prepare import prepare_workloads
@@ -171,7 +171,7 @@ def test_averaged_means_are_offered_only_where_they_are_exact(tmp_path, framewor
 def test_a_framework_that_is_not_installed_is_not_offered(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(frameworks, "find_spec", lambda _: None)
-    bench = Bench(None, "token_normalized", 12, "cpu", "fp32", 60)
+    bench = Measurer(None, "token_normalized", 12, "cpu", "fp32", 60)
     lines = list(frameworks.framework_lines(bench, 1, 4, True))
     assert len(lines) == 3
     assert all("not checked" in line and "pip install" in line for line in lines)

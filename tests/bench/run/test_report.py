@@ -13,11 +13,11 @@ from accum_bench.cli.report import redraw
 from accum_bench.data.collate import collate
 from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
-from accum_bench.report import write_report
 from accum_bench.results import store
 from accum_bench.results.schema import FORMAT, Failure
 from accum_bench.results.statistics import estimate, speed_up
 from accum_bench.run.report.findings import answers
+from accum_bench.run.report.page import write_report
 from accum_bench.run.report.snippet import training_loop
 from accum_bench.run.report.summary import outcome, summarize
 from accum_bench.suites.suite import BuiltinModel

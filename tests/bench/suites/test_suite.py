@@ -10,6 +10,7 @@ from accum_bench.errors import InputError
 from accum_bench.process import machine
 from accum_bench.process.machine import Gpu
 from accum_bench.run.schedule import schedule, with_warm_ups
+from accum_bench.suites.hardware import fit_to_gpus, fitting_suite
 from accum_bench.suites.suite import configurations, load_suite
 from accum_bench.workloads.recipe import TextRecipe
 
@@ -156,9 +157,9 @@ def test_a_gpu_is_picked_by_itself():
 
 def test_the_suite_fits_the_gpus():
     old, small = Gpu("old", 14.6, has_bf16=False), Gpu("small", 8, has_bf16=True)
-    assert machine.fitting_suite(["cuda"], [old]) == "gpu"
-    assert machine.fitting_suite(["cuda"], [small]) == "default"
-    sweep = machine.fit_to_gpus(load_suite("gpu", {}), [old], set()).sweep
+    assert fitting_suite(["cuda"], [old]) == "gpu"
+    assert fitting_suite(["cuda"], [small]) == "default"
+    sweep = fit_to_gpus(load_suite("gpu", {}), [old], set()).sweep
     assert (sweep.ranks, sweep.precision) == ([1], ["fp16"])
     with pytest.raises(InputError, match="2 ranks need as many GPUs"):
-        machine.fit_to_gpus(load_suite("gpu", {"ranks": [1, 2]}), [old], {"ranks"})
+        fit_to_gpus(load_suite("gpu", {"ranks": [1, 2]}), [old], {"ranks"})

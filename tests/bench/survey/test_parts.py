@@ -23,7 +23,9 @@ STAMP = {"started": "2026-01-01", "command": "accum-bench survey"}
 
 
 def header_for(framework, model="llama"):
-    return options.plan(options.Request([framework], [model], False, ["equal"], [1], []), STAMP)[0]
+    return options.plan(
+        options.AuditOptions([framework], [model], False, ["equal"], [1], []), STAMP
+    )[0]
 
 
 def loop(run, divisor=4, clears=False, flushes=True):

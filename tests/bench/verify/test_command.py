@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from accum_bench.errors import InputError
-from accum_bench.verify.loading import load_strategy
+from accum_bench.verify.runner import load_strategy
 from studies.calibration.page import write_page
 from tests import ROOT
 

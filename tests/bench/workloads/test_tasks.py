@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from accum_bench.catalogue import TASKS
 from accum_bench.data.rows import Row
 from accum_bench.suites.suite import BuiltinModel
-from accum_bench.workloads.runtime.placing import placed
+from accum_bench.workloads.runtime.base import placed
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import fused, grad_cached, naive, split, token_normalized
 from accum_impls._batches.rows import take_rows

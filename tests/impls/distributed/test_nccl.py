@@ -20,7 +20,7 @@ from accum_bench.process.supervisor import LEAST_SET_UP_S
 from accum_bench.verify.runner import run_on_ranks
 from accum_impls import split, token_normalized
 from accum_impls.verify import _watchdog
-from accum_impls.verify._control_group import Peers
+from accum_impls.verify._control_group import ControlGroup
 from accum_impls.verify._layout import lay_out
 from accum_impls.verify._precision import _gathered
 from tests.support.classifier import checked, classifier, examples
@@ -37,8 +37,8 @@ def on_rank_laid_out():
 
     share = {"large": torch.ones(1, 100 + rank), "small": torch.tensor([rank])}
     with mock.patch("torch.serialization.location_tag", tag):
-        peers = Peers(distributed=True)
-        layout = lay_out(share, lambda batch: [batch], peers, torch.device("meta"))
+        control = ControlGroup(distributed=True)
+        layout = lay_out(share, lambda batch: [batch], control, torch.device("meta"))
     return [(each["large"].device.type, each["small"].item()) for each in layout.micro_batches]
 
 
@@ -122,7 +122,7 @@ def test_a_collective_that_never_ends_is_aborted_and_named(two_ranks):
 
 
 def on_rank_recorded():
-    dist.all_reduce(torch.ones(1), group=Peers(distributed=True)._group)
+    dist.all_reduce(torch.ones(1), group=ControlGroup(distributed=True)._group)
     trace = torch._C._distributed_c10d._dump_fr_trace(includeStackTraces=False, onlyActive=False)
     return set(pickle.loads(trace)["entries"][-1])
 

@@ -107,7 +107,7 @@ def test_sync_each_reduces_both_blocks_on_the_four_other_passes(two_ranks, devic
 
 def on_rank_peak(device, sync_each, k):
     model = Transformer(BuiltinModel(vocabulary=8, width=128, mlp_width=128, layers=8, heads=2))
-    model, objective = parallelize.spread(model.to(device), "fsdp2", 1), causal_lm()
+    model, objective = parallelize.parallelize(model.to(device), "fsdp2", 1), causal_lm()
     pieces = [dict.fromkeys(("input_ids", "labels"), torch.ones(1, 2).long())] * k
 
     def step():

@@ -14,7 +14,7 @@ from accum_bench.process.rank_pool import RankPool
 from accum_bench.process.supervisor import LEAST_SET_UP_S
 from accum_bench.verify.runner import prepare, run_on_ranks
 from accum_impls import Objective, causal_lm, fused, split, token_normalized
-from accum_impls.verify._cases.fixed_cases import telling_cases
+from accum_impls.verify._cases.fixed_cases import fixed_cases
 from accum_impls.verify._cases.generators import Scope
 from accum_impls.verify._cases.runner import shard
 from accum_impls.verify._cases.toy_model import ToyLM, make_batch
@@ -29,7 +29,7 @@ ON_RANKS = [each for each in FAULTY if each.ranks == 2]
 def verdicts(ranks, strategy, device, parallel="ddp", **scope):
     name = f"{strategy.__module__}:{strategy.__name__}"
     ranks.run_within(LEAST_SET_UP_S, prepare, name, parallel)
-    for case in telling_cases(Scope(ranks=2, **scope)):
+    for case in fixed_cases(Scope(ranks=2, **scope)):
         yield run_on_ranks(ranks, name, case, True, device=device, parallel=parallel)
 
 

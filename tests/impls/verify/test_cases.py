@@ -7,7 +7,7 @@ from hypothesis import given
 
 from accum_impls import loss_scaled, naive, token_normalized, verify
 from accum_impls.verify._cases.case import Case, read_case
-from accum_impls.verify._cases.fixed_cases import ragged, telling_cases
+from accum_impls.verify._cases.fixed_cases import fixed_cases, ragged
 from accum_impls.verify._cases.generators import Scope, cases
 from accum_impls.verify._faults import FIXES
 from studies.calibration import loops, specimens
@@ -39,13 +39,13 @@ def test_a_correct_strategy_passes(device, precision):
 
 @pytest.mark.parametrize("specimen", CORRECT, ids=lambda each: each.name)
 def test_no_false_alarm_on_a_correct_specimen(specimen):
-    for case in telling_cases(Scope(("fp32", "fp64", "bf16", "fp16"))):
+    for case in fixed_cases(Scope(("fp32", "fp64", "bf16", "fp16"))):
         assert run_trial(specimen.name, case).verdict == "pass"
 
 
 def cases_for(specimen):
     """`check` gets one case, and has to find the fault there."""
-    return [Case((ragged([4]),))] if specimen.through_check else telling_cases(Scope())
+    return [Case((ragged([4]),))] if specimen.through_check else fixed_cases(Scope())
 
 
 @pytest.mark.parametrize("specimen", CORRECT_THROUGH_CHECK, ids=lambda each: each.name)

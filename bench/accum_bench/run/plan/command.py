@@ -1,6 +1,5 @@
 """accum-bench plan."""
 
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,13 @@ from typing import Any
 from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, TUNED, is_users_own
 from accum_bench.errors import ExitStatus, InputError
 from accum_bench.output.json_file import require_writable, write_json
+from accum_bench.output.terminal import say
 from accum_bench.process import machine
 from accum_bench.results.schema import Workload
 from accum_bench.run.configurations import require_takes
 from accum_bench.run.plan import sizes
-from accum_bench.run.plan.measurements import Bench, LaunchFailedError
+from accum_bench.run.plan.measurements import LaunchFailedError, Measurer
+from accum_bench.suites.hardware import fit_to_gpus, fitting_suite
 from accum_bench.suites.suite import Suite, load_suite
 
 _MIB = 2**20
@@ -44,12 +45,12 @@ def plan_split(
     if strategy and is_users_own(strategy):
         load_own_strategy(strategy)
     devices, gpus = machine.choose_devices([device_name])
-    suite = load_suite(suite_name or machine.fitting_suite(devices, gpus), overrides)
-    suite = machine.fit_to_gpus(suite, gpus, set(overrides)) if gpus else suite
+    suite = load_suite(suite_name or fitting_suite(devices, gpus), overrides)
+    suite = fit_to_gpus(suite, gpus, set(overrides)) if gpus else suite
     windows = max(suite.steps, -(-_ROWS_DRAWN // suite.sweep.batch[0]))
     with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
         longer = suite.model_copy(update={"steps": windows})
-        prepared, *others = prepare_workloads(longer, Path(folder), _say)
+        prepared, *others = prepare_workloads(longer, Path(folder), say)
         if others or len(suite.sweep.precision) > 1:
             raise InputError("A plan is for one model, data file, length and precision.")
         workload, (batch,), (precision,) = (
@@ -57,26 +58,26 @@ def plan_split(
             suite.sweep.batch,
             suite.sweep.precision,
         )
-        _say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
+        say(f"Model: {describe_model(workload)}\nData: {describe_data(workload)}")
         strategy = strategy or (
             GRAD_CACHED if workload.loss == "whole_batch" else "token_normalized"
         )
         require_takes(strategy, [workload])
         sources = sources_of({workload.name: prepared.recipe})
-        bench = Bench(
+        measurer = Measurer(
             prepared.recipe, strategy, batch, devices[0], precision, suite.timeout, sources
         )
         try:
-            return _plan(bench, workload, suite, windows, budget, json_file)
+            return _plan(measurer, workload, suite, windows, budget, json_file)
         except LaunchFailedError as error:
-            _say(f"accum-bench: {error}")
+            say(f"accum-bench: {error}")
             return ExitStatus.LAUNCH_FAILED
         except KeyboardInterrupt:
             return ExitStatus.INTERRUPTED
 
 
 def _plan(
-    bench: Bench,
+    measurer: Measurer,
     workload: Workload,
     suite: Suite,
     windows: int,
@@ -88,22 +89,22 @@ def _plan(
     from accum_bench.run.plan.exactness import find_exactness
     from accum_bench.run.plan.frameworks import framework_lines
 
-    batch, name = bench.batch, bench.strategy
-    counts = {row for window in range(windows) for row in bench.recipe.counts(batch, window)}
-    _say(f"Checking in float64 which splits are exact with {name}")
-    exact = find_exactness(bench, windows, len(counts) == 1)
+    batch, name = measurer.batch, measurer.strategy
+    counts = {row for window in range(windows) for row in measurer.recipe.counts(batch, window)}
+    say(f"Checking in float64 which splits are exact with {name}")
+    exact = find_exactness(measurer, windows, len(counts) == 1)
     if exact.splits == "unknown":
-        _say(
+        say(
             f"accum-bench: The check in float64 gave no answer: {exact.reason.rstrip('.')}. "
             "No split is known to be exact, so there is no plan. Mend that cause and plan again."
         )
         return ExitStatus.INCONCLUSIVE
     if exact.splits == "none":
-        _say(f"accum-bench: {exact.reason}, so there is no plan. Try accum-bench verify.")
+        say(f"accum-bench: {exact.reason}, so there is no plan. Try accum-bench verify.")
         return ExitStatus.CHECK_FAILED
     length = f" of {max(workload.lengths)} tokens" if workload.loss == "causal_lm" else ""
-    _say(f"Measuring memory with the largest rows{length}")
-    peaks = bench.peaks([s for s in sizes.candidates(batch) if exact.allows(batch, s)], budget)
+    say(f"Measuring memory with the largest rows{length}")
+    peaks = measurer.peaks([s for s in sizes.candidates(batch) if exact.allows(batch, s)], budget)
     if not (fitting := [size for size, peak in peaks.items() if peak <= budget]):
         needs = f"needs {min(peaks.values()) / _MIB:,.1f} MiB" if peaks else "runs out of memory"
         what = f"A single row{length} does not fit in {budget / _MIB:,.1f} MiB: its step"
@@ -113,14 +114,14 @@ def _plan(
     timed = fitting if exact.splits == "whole" else sizes.worth_timing(fitting, batch)
     launches = []
     for repeat in range(suite.repeats):
-        _say(f"Timing {repeat + 1}/{suite.repeats}: micro-batches of {', '.join(map(str, timed))}")
-        launches.append(bench.seconds(timed, suite.steps))
+        say(f"Timing {repeat + 1}/{suite.repeats}: micro-batches of {', '.join(map(str, timed))}")
+        launches.append(measurer.seconds(timed, suite.steps))
     seconds = {size: dict(enumerate(each[size] for each in launches)) for size in timed}
     step_ms = {size: estimate([1000 * s for s in each.values()]) for size, each in seconds.items()}
     best, *slower = sorted(timed, key=lambda size: step_ms[size].value)
     even = next(size for size in (best, *slower) if batch % size == 0)
-    _say(f"Checking the frameworks' settings for {batch // even} × {even} in float64")
-    frameworks = list(framework_lines(bench, windows, even, batch in fitting))
+    say(f"Checking the frameworks' settings for {batch // even} × {even} in float64")
+    frameworks = list(framework_lines(measurer, windows, even, batch in fitting))
 
     print(f"{_in_words(batch, best)}, with a peak of {peaks[best] / _MIB:,.1f} MiB at most:\n")
     objective = "causal_lm()" if workload.loss == "causal_lm" else "objective"
@@ -152,7 +153,3 @@ def _plan(
 def _in_words(batch: int, rows: int) -> str:
     full, rest = divmod(batch, rows)
     return f"Fastest exact split of {batch} rows: {full} × {rows}" + f" + {rest}" * bool(rest)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from accum_bench.catalogue import entry_of, is_users_own
 from accum_bench.process.failures import ChildFailure
 from accum_bench.results.schema import LogicCheck, OracleNote, Record
 from accum_bench.run.job import Task
-from accum_bench.run.plan.measurements import Bench, LaunchFailedError
+from accum_bench.run.plan.measurements import LaunchFailedError, Measurer
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
 from accum_impls.verify._policy import judge_logic
 
@@ -32,11 +32,11 @@ class Evidence:
     worst_errors: dict[tuple[int, int], float] = field(default_factory=dict)  # of a parameter
 
 
-def find_exactness(bench: Bench, windows: int, has_equal_counts: bool) -> Exactness:
-    evidence = _check(bench, windows)
-    if evidence.failure and evidence.failure.status == "oom" and bench.device == "cuda":
-        evidence = _check(replace(bench, device="cpu"), windows)  # float64 needs twice the room
-    return conclude(bench.strategy, evidence, has_equal_counts)
+def find_exactness(measurer: Measurer, windows: int, has_equal_counts: bool) -> Exactness:
+    evidence = _check(measurer, windows)
+    if evidence.failure and evidence.failure.status == "oom" and measurer.device == "cuda":
+        evidence = _check(replace(measurer, device="cpu"), windows)  # float64 needs twice the room
+    return conclude(measurer.strategy, evidence, has_equal_counts)
 
 
 def conclude(name: str, evidence: Evidence, has_equal_counts: bool) -> Exactness:
@@ -80,10 +80,10 @@ def conclude(name: str, evidence: Evidence, has_equal_counts: bool) -> Exactness
     return Exactness("any")
 
 
-def _check(bench: Bench, windows: int) -> Evidence:
-    if isinstance(bench.recipe, TextRecipe):  # it has small windows all through its rows
-        windows = max(windows, windows * bench.batch // _UNEVEN[0])
-    chosen = {rows: most_ragged_window(bench.recipe, rows, windows) for rows, _ in _SHAPES}
+def _check(measurer: Measurer, windows: int) -> Evidence:
+    if isinstance(measurer.recipe, TextRecipe):  # it has small windows all through its rows
+        windows = max(windows, windows * measurer.batch // _UNEVEN[0])
+    chosen = {rows: most_ragged_window(measurer.recipe, rows, windows) for rows, _ in _SHAPES}
 
     def task(stage: Literal["oracle", "logic"], shape: tuple[int, int]) -> Task:
         return Task(stage=stage, configuration=_SHAPES.index(shape), window=chosen[shape[0]])
@@ -93,7 +93,7 @@ def _check(bench: Bench, windows: int) -> Evidence:
     tasks += [task("oracle", _UNEVEN), task("logic", _UNEVEN)]
     records: list[Record] = []
     try:
-        failure = bench.launch(bench.recipe, _SHAPES, tasks, records.append)
+        failure = measurer.launch(measurer.recipe, _SHAPES, tasks, records.append)
     except LaunchFailedError as error:
         has_only_the_oracle = records and not any(isinstance(e, LogicCheck) for e in records)
         if has_only_the_oracle or not error.was_set_up:
@@ -104,6 +104,6 @@ def _check(bench: Bench, windows: int) -> Evidence:
         [each for each in records if isinstance(each, OracleNote)],
         {shape: each.error for shape, each in checks.items()},
         failure,
-        all(len(set(bench.recipe.counts(*each))) == 1 for each in chosen.items()),
+        all(len(set(measurer.recipe.counts(*each))) == 1 for each in chosen.items()),
         {shape: each.worst_error for shape, each in checks.items()},
     )

@@ -9,7 +9,7 @@ from typing import Any
 from accum_bench.process.failures import ChildFailure
 from accum_bench.process.isolation import Isolation
 from accum_bench.process.supervisor import LEAST_SET_UP_S
-from accum_bench.run.plan.measurements import Bench
+from accum_bench.run.plan.measurements import Measurer
 from accum_bench.run.plan.settings import TRAINER, Outcome, candidates, in_words
 
 _NEEDS = {
@@ -19,20 +19,20 @@ _NEEDS = {
 }
 
 
-def framework_lines(bench: Bench, windows: int, rows: int, batch_fits: bool) -> Iterator[str]:
+def framework_lines(measurer: Measurer, windows: int, rows: int, batch_fits: bool) -> Iterator[str]:
     """They all take micro-batches of one size, so `rows` divides the batch."""
     modules = ["accum_bench.run.plan.trial", "transformers.trainer"]
-    with closing(Isolation("cpu", modules, max(bench.timeout, LEAST_SET_UP_S))) as isolation:
+    with closing(Isolation("cpu", modules, max(measurer.timeout, LEAST_SET_UP_S))) as isolation:
         for framework, needs in _NEEDS.items():
-            settings = candidates(framework, rows, bench.batch // rows, batch_fits)
+            settings = candidates(framework, rows, measurer.batch // rows, batch_fits)
             outcomes: list[Outcome] | ChildFailure
             if missing := [each for each in needs if find_spec(each) is None]:
                 outcomes = [Outcome("inconclusive", f"run pip install {' '.join(missing)} first")]
             else:
                 outcomes = isolation.run(
-                    _check, framework, settings, bench.recipe, windows, Path.cwd()
+                    _check, framework, settings, measurer.recipe, windows, Path.cwd()
                 )
-                bench.sources.require_unchanged()
+                measurer.sources.require_unchanged()
             if isinstance(outcomes, ChildFailure):
                 outcomes = [Outcome("inconclusive", f"{outcomes.status}: {outcomes.message}")]
             yield in_words(framework, settings, outcomes)

@@ -26,7 +26,7 @@ class _OverBudgetError(Exception):
 
 
 @dataclass(frozen=True)
-class Bench:
+class Measurer:
     recipe: Recipe
     strategy: str
     batch: int

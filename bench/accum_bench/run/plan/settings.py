@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from accum_bench.survey.catalogue import FRAMEWORKS
+from accum_bench.frameworks.catalogue import FRAMEWORKS
 
 TRAINER = "transformers"
 _OPTIONS = {

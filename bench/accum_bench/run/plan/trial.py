@@ -16,8 +16,7 @@ from accum_bench.frameworks.harness import Run
 from accum_bench.report.phrases import relative_error
 from accum_bench.run.plan.settings import TRAINER, Outcome, Setting
 from accum_bench.workloads.recipe import Counts, Recipe, TextRecipe, most_ragged_window
-from accum_bench.workloads.runtime.base import Work
-from accum_bench.workloads.runtime.placing import placed
+from accum_bench.workloads.runtime.base import Work, placed
 from accum_bench.workloads.runtime.stored import StoredWork
 from accum_bench.workloads.runtime.text import TextWork
 from accum_impls.verify._comparison import compare

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from accum_bench.catalogue import FULL_BATCH, TUNED, entry_of
 from accum_bench.report import phrases
+from accum_bench.report.answer import Answer
 from accum_bench.report.phrases import listing, number, plural, relative_error, setting, span
 from accum_bench.results.statistics import speed_up
 from accum_bench.results.store import Results
@@ -17,16 +17,6 @@ from accum_bench.run.report.summary import SCENARIO
 from accum_bench.run.report.traffic import traffic_findings
 
 _PLAIN = "token_normalized"
-
-
-@dataclass(frozen=True)
-class Answer:
-    title: str
-    model: str
-    winner: int | None  # its position in the summary
-    headline: str
-    code: str | None
-    findings: list[str]
 
 
 def answers(results: Results, summary: pd.DataFrame) -> list[Answer]:

@@ -3,7 +3,6 @@
 import math
 import textwrap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -22,10 +21,11 @@ from matplotlib.ticker import (
 )
 
 from accum_bench.catalogue import FULL_BATCH, TUNED
-from accum_bench.report.phrases import DEVICE_NAMES, plural, scenario_title
+from accum_bench.report.phrases import DEVICE_NAMES, MIB, plural, scenario_title
+from accum_bench.report.plots import STYLE, Plot
 from accum_bench.results.schema import SHARDED, SkewPoint
 from accum_bench.results.store import Results
-from accum_bench.run.report.summary import MIB, SCENARIO
+from accum_bench.run.report.summary import SCENARIO
 from accum_impls.verify._policy import EXACT_IN_FLOAT64
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Strategies that often share
@@ -42,16 +42,6 @@ _LOOKS = {
     "full_batch": ("#000000", "*", 11),
 }
 _OWN_LOOKS = [("#332288", "P", 8), ("#882255", "X", 8), ("#999933", "<", 8), ("#44AA99", ">", 8)]
-STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # a $ in a file's name stays a $
-    "font.size": 10,
-    "axes.titlesize": 10,
-    "axes.grid": True,
-    "grid.color": "#e6e6e6",
-    "axes.axisbelow": True,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
 PLOT_FILES = [
     f"plots/{name}{number}.png"
     for name in (
@@ -64,13 +54,6 @@ PLOT_FILES = [
     for number in ("", "-[0-9]", "-[0-9][0-9]")
 ]
 _SMALLEST_ERROR = 1e-17  # a log axis has no zero
-
-
-@dataclass(frozen=True)
-class Plot:
-    path: str  # inside the output folder
-    title: str
-    caption: str
 
 
 def draw_plots(folder: Path, results: Results, summary: pd.DataFrame) -> list[Plot]:

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -10,7 +9,7 @@ import pandas as pd
 
 from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, entry_of, is_users_own
 from accum_bench.errors import ExitStatus
-from accum_bench.report.phrases import place
+from accum_bench.report.phrases import MIB, place
 from accum_bench.results.schema import (
     JUDGING_STAGES,
     Configuration,
@@ -26,7 +25,6 @@ from accum_bench.results.statistics import estimate
 from accum_bench.results.store import Results
 from accum_impls.verify._policy import judge_logic, judge_rounding
 
-MIB = 2**20
 # Configurations that agree on these did the same work, and can be compared.
 SCENARIO = ["workload", "device", "precision", "batch"]
 
@@ -55,14 +53,6 @@ def summarize(results: Results) -> pd.DataFrame:
     ]
     frame = pd.DataFrame(rows, columns=[*CSV_COLUMNS, *_EXTRAS])
     return frame.astype(dict.fromkeys(_COUNTS, "Int64") | {"in_domain": "boolean"})
-
-
-def write_csv(summary: pd.DataFrame, path: Path, columns: list[str] = CSV_COLUMNS) -> None:
-    table = summary[columns].copy()
-    for column in columns:  # a spreadsheet would run such text as a formula
-        if any(isinstance(value, str) for value in table[column]):
-            table[column] = table[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
-    table.to_csv(path, index=False, float_format="%.6g")
 
 
 def outcome(summary: pd.DataFrame) -> tuple[ExitStatus, str]:

@@ -1,46 +1,12 @@
-"""The report's one table, as text for either page."""
+"""The columns of a run's table."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from accum_bench.report.phrases import DEVICE_NAMES, number, relative_error, with_interval
+from accum_bench.report.phrases import DEVICE_NAMES, MIB, number, relative_error
+from accum_bench.report.table import Column, Line, interval, lines_of, verdict_column
 from accum_bench.results.schema import SHARDED
-from accum_bench.run.report.summary import MIB
-
-_VERDICTS = {"pass": "✓ pass", "fail": "✗ WRONG", "inconclusive": "? inconclusive"}
-
-
-@dataclass(frozen=True)
-class Column:
-    title: str
-    field: str  # of the summary; what the column sorts by
-    text: Callable[[Any], str] | None = None
-    numeric: bool = True
-
-    def cell(self, row: Any) -> "Cell":
-        value = getattr(row, self.field)
-        if pd.isna(value):
-            return Cell("", "", self.numeric)
-        key = "Infinity" if self.numeric and math.isinf(value) else str(value)
-        return Cell(self.text(row) if self.text else str(value), key, self.numeric)
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    sort_key: str
-    numeric: bool
-
-
-@dataclass(frozen=True)
-class Line:
-    cells: list[Cell]
-    verdict: str
-    wins: bool
 
 
 def build_table(summary: pd.DataFrame, winners: set[int]) -> tuple[list[Column], list[Line]]:
@@ -72,24 +38,6 @@ def build_table(summary: pd.DataFrame, winners: set[int]) -> tuple[list[Column],
     ]
     columns = [column for column in candidates if _tells_something(summary, column.field)]
     return columns, lines_of(summary, columns, winners)
-
-
-def lines_of(rows: pd.DataFrame, columns: list[Column], winners: set[int]) -> list[Line]:
-    return [
-        Line([column.cell(row) for column in columns], row.verdict, row.Index in winners)
-        for row in rows.itertuples()
-    ]
-
-
-def verdict_column(winners: set[int]) -> Column:
-    def text(row: Any) -> str:
-        return "★ fastest" if row.Index in winners else _VERDICTS.get(row.verdict, "")
-
-    return Column("verdict", "verdict", text, numeric=False)
-
-
-def interval(field: str) -> Callable[[Any], str]:
-    return lambda row: with_interval(*(getattr(row, field + end) for end in ("", "_low", "_high")))
 
 
 def _communicated(row: Any) -> str:

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from accum_bench.report.phrases import listing, number, span, with_interval
+from accum_bench.report.phrases import MIB, listing, number, span, with_interval
 from accum_bench.results.schema import SHARDED
 from accum_bench.results.statistics import speed_up
-from accum_bench.run.report.summary import MIB
 
 
 def traffic_findings(rows: pd.DataFrame) -> Iterator[str]:

@@ -17,11 +17,11 @@ from accum_bench.process.parent_watch import exit_with_the_supervisor
 from accum_bench.results.schema import Notice, Record, Source, Stage
 from accum_bench.run.job import Job, Progress, Task
 from accum_bench.run.worker import checks, link, measurements, skew
-from accum_bench.run.worker.context import Rig
+from accum_bench.run.worker.context import Context
 from accum_bench.user_code.inputs import Recorder, recorded
 from accum_impls.verify._errors import quote
 
-_STAGES: dict[Stage, Callable[[Rig, Task], list[Record]]] = {
+_STAGES: dict[Stage, Callable[[Context, Task], list[Record]]] = {
     "link": link.measure_link,
     "oracle": checks.compute_oracle,
     "baseline": checks.compute_baseline,
@@ -59,27 +59,27 @@ def _work(job: Job, folder: Path, recorder: Recorder) -> None:
         timeout=timedelta(seconds=2 * job.timeout + 600),
     )
     workload = job.configurations[job.tasks[0].configuration].workload
-    rig = Rig(job, device)
-    tasks = (partial(_STAGES[task.stage], rig, task) for task in job.tasks)
-    for work in (partial(rig.set_up), *tasks):
+    context = Context(job, device)
+    tasks = (partial(_STAGES[task.stage], context, task) for task in job.tasks)
+    for work in (partial(context.set_up), *tasks):
         with warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", "causal_lm")
             records: list[Record] = work()
         messages = (str(warning.message) for warning in caught)
         records += [Notice(workload=workload, message=m) for m in messages if "causal_lm" in m]
-        read = _read_on_all_ranks(rig, recorder) if job.runs_users_code else []
+        read = _read_on_all_ranks(context, recorder) if job.runs_users_code else []
         if job.is_first_node and os.environ["LOCAL_RANK"] == "0":
             write_progress(folder, Progress(records=records, sources=read).model_dump_json())
         dist.barrier()  # so that a failure always belongs to the first task without a line
     dist.destroy_process_group()
 
 
-def _read_on_all_ranks(rig: Rig, recorder: Recorder) -> list[Source]:
+def _read_on_all_ranks(context: Context, recorder: Recorder) -> list[Source]:
     """The first node's come first, since only their paths can be looked up again."""
-    own = recorder.take(rig.job.users_folder)
-    if not rig.job.is_first_node:
+    own = recorder.take(context.job.users_folder)
+    if not context.job.is_first_node:
         own = [each.model_copy(update={"path": ""}) for each in own]
-    return sorted((each for rank in rig.gather(own) for each in rank), key=lambda e: not e.path)
+    return sorted((each for rank in context.gather(own) for each in rank), key=lambda e: not e.path)
 
 
 if __name__ == "__main__":

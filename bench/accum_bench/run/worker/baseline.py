@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from accum_bench.run.job import Task
-from accum_bench.run.worker.context import Rig
-from accum_bench.workloads.runtime.placing import placed
+from accum_bench.run.worker.context import Context
+from accum_bench.workloads.runtime.base import placed
 from accum_impls import Objective
 from accum_impls.verify._comparison import Distance, distance
 from accum_impls.verify._oracle import in_parts
@@ -16,26 +16,30 @@ from accum_impls.verify._precision import Gradient
 from accum_impls.verify._signatures import counts_in, sums_in
 
 
-def on_the_same_micro_batches(rig: Rig, task: Task, oracle: Gradient) -> Distance | None:
+def on_the_same_micro_batches(context: Context, task: Task, oracle: Gradient) -> Distance | None:
     """Those of all ranks, one after another. None for a loss that only a window can weigh."""
-    entrant, rows, precision = rig.entrant(task), rig.rows(task), rig.configuration(task).precision
-    objective = rig.work.objective(entrant.name, entrant.ranks, precision)
+    configured, rows, precision = (
+        context.configured(task),
+        context.rows(task),
+        context.configuration(task).precision,
+    )
+    objective = context.work.objective(configured.name, configured.ranks, precision)
     if not isinstance(objective, Objective):
         return None
-    loaded = (entrant.load(rows, rank) for rank in range(entrant.ranks))
-    pieces = [piece for each in loaded for piece in entrant.split(each)]
+    loaded = (configured.load(rows, rank) for rank in range(configured.ranks))
+    pieces = [piece for each in loaded for piece in configured.split(each)]
     counts = [counts_in(objective.count(piece)) for piece in pieces]
 
     def share(piece: Any, model: nn.Module) -> Tensor:
-        sums = sums_in(objective.loss(model, placed(piece, rig.device, precision)))
+        sums = sums_in(objective.loss(model, placed(piece, context.device, precision)))
         totals = {name: sum(each.get(name, 0) for each in counts) for name in sums}
         means = [sums[name].double() / total for name, total in totals.items() if total]
         return sum(means, torch.zeros(()))
 
-    model, shares = rig.new_model(), [partial(share, piece) for piece in pieces]
+    model, shares = context.new_model(), [partial(share, piece) for piece in pieces]
     try:
-        with rig.work.checking(precision):
-            plain = in_parts(model, shares, precision, scaled=entrant.takes_scaler)
+        with context.work.checking(precision):
+            plain = in_parts(model, shares, precision, scaled=configured.takes_scaler)
     except ValueError:  # causal_lm() corrects a model's own count only inside a window
         return None
     return distance(plain.gradient, oracle)

@@ -13,9 +13,9 @@ from torch.amp import GradScaler
 from accum_bench.catalogue import is_users_own
 from accum_bench.results.schema import SHARDED, Configuration, Record
 from accum_bench.run.job import Job, Task
-from accum_bench.run.worker.parallelize import spread
+from accum_bench.run.worker.parallelize import parallelize
 from accum_bench.run.worker.recomputation import can_recompute
-from accum_bench.run.worker.strategies import Entrant
+from accum_bench.run.worker.strategies import ConfiguredStrategy
 from accum_bench.user_code.loader import load_own_strategy
 from accum_bench.workloads.recipe import TextRecipe
 from accum_bench.workloads.runtime.base import Work
@@ -29,7 +29,7 @@ from accum_impls.verify._precision import Precision
 Value = TypeVar("Value")
 
 
-class Rig:
+class Context:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.device = job, device
         # The configurations whose logic has passed in this launch, and their error in float64.
@@ -59,7 +59,7 @@ class Rig:
 
     @cached_property
     def wrapped(self) -> nn.Module:
-        return spread(self.model, self.job.parallel, self.job.nodes)
+        return parallelize(self.model, self.job.parallel, self.job.nodes)
 
     @cached_property
     def recomputes(self) -> bool:
@@ -74,7 +74,7 @@ class Rig:
 
     @cached_property
     def wrapped_twin(self) -> nn.Module:
-        wrapped = spread(self.twin, self.job.parallel, self.job.nodes)
+        wrapped = parallelize(self.twin, self.job.parallel, self.job.nodes)
         self._run_two_small_windows(wrapped, "fp64")
         return wrapped
 
@@ -92,15 +92,17 @@ class Rig:
     def configuration(self, task: Task) -> Configuration:
         return self.job.configurations[task.configuration]
 
-    def entrant(self, task: Task) -> Entrant:
+    def configured(self, task: Task) -> ConfiguredStrategy:
         own = self.configuration(task)
-        return Entrant(own.strategy, own.micro_batch, self.work, own.sync_each, self.job.ranks)
+        return ConfiguredStrategy(
+            own.strategy, own.micro_batch, self.work, own.sync_each, self.job.ranks
+        )
 
     def rows(self, task: Task) -> list[Any]:
         return self.work.rows(self.configuration(task).batch, task.window)
 
     def load(self, task: Task) -> list[Any]:
-        return self.entrant(task).load(self.rows(task), dist.get_rank())
+        return self.configured(task).load(self.rows(task), dist.get_rank())
 
     def gather(self, value: Value) -> list[Value]:
         values = [value] * self.job.ranks
@@ -132,9 +134,9 @@ class Rig:
 
     def _run_two_small_windows(self, model: nn.Module, precision: Precision) -> None:
         """DDP rebuilds its buckets in the second window, which must not be counted or timed."""
-        entrant = Entrant("token_normalized", 2, self.work)
-        loaded = entrant.load(self.work.few_rows())
+        configured = ConfiguredStrategy("token_normalized", 2, self.work)
+        loaded = configured.load(self.work.few_rows())
         for _ in range(2):
-            with entrant.checking(precision):
-                entrant.accumulate(model, loaded, precision, None)
+            with configured.checking(precision):
+                configured.accumulate(model, loaded, precision, None)
             model.zero_grad()

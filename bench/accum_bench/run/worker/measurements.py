@@ -13,48 +13,50 @@ from accum_bench.measure.memory import bytes_of, peak_of
 from accum_bench.measure.yardstick import yardstick
 from accum_bench.results.schema import Memory, Record, Timing
 from accum_bench.run.job import Task
-from accum_bench.run.worker.context import Rig
+from accum_bench.run.worker.context import Context
 from accum_impls.verify._model.copies import tensors_in
 
 Reading = TypeVar("Reading")
 
 
-def warm_up(rig: Rig, task: Task) -> list[Record]:
-    _read_a_step(rig, task, lambda step: step())
+def warm_up(context: Context, task: Task) -> list[Record]:
+    _read_a_step(context, task, lambda step: step())
     return []
 
 
-def time_step(rig: Rig, task: Task) -> list[Record]:
+def time_step(context: Context, task: Task) -> list[Record]:
     # A GPU builds kernels for each new shape. That can take longer than the step, and would be
     # charged to whichever configuration met the window first.
-    if rig.device.type == "cuda":
-        warm_up(rig, task)
-    seconds = _read_a_step(rig, task, partial(seconds_of, device=rig.device))
+    if context.device.type == "cuda":
+        warm_up(context, task)
+    seconds = _read_a_step(context, task, partial(seconds_of, device=context.device))
     return [
         Timing(
             configuration=task.configuration,
             repeat=task.repeat,
             window=task.window,
-            tokens=rig.work.piece(rig.work.collate(rig.rows(task))).tokens,
+            tokens=context.work.piece(context.work.collate(context.rows(task))).tokens,
             threads=torch.get_num_threads(),
-            seconds_by_rank=rig.gather(seconds),
-            yardstick_seconds=max(rig.gather(yardstick())) if rig.device.type == "cpu" else None,
+            seconds_by_rank=context.gather(seconds),
+            yardstick_seconds=max(context.gather(yardstick()))
+            if context.device.type == "cpu"
+            else None,
         )
     ]
 
 
-def measure_memory(rig: Rig, task: Task) -> list[Record]:
+def measure_memory(context: Context, task: Task) -> list[Record]:
     """On the window with this configuration's largest micro-batch, in a step that is not timed."""
 
     def largest_micro_batch(task: Task) -> int:
-        pieces = rig.entrant(task).split(rig.load(task))
+        pieces = context.configured(task).split(context.load(task))
         sizes = (sum(t.nbytes for t in tensors_in(each)) for each in pieces)
-        return max(rig.gather(max(sizes, default=0)))
+        return max(context.gather(max(sizes, default=0)))
 
-    windows = (task.model_copy(update={"window": window}) for window in range(rig.job.steps))
+    windows = (task.model_copy(update={"window": window}) for window in range(context.job.steps))
     task = max(windows, key=largest_micro_batch)
-    instrument = partial(peak_of, device=rig.device, resident=_resident_bytes(rig))
-    peaks = rig.gather(_read_a_step(rig, task, instrument))
+    instrument = partial(peak_of, device=context.device, resident=_resident_bytes(context))
+    peaks = context.gather(_read_a_step(context, task, instrument))
     return [
         Memory(
             configuration=task.configuration,
@@ -66,22 +68,22 @@ def measure_memory(rig: Rig, task: Task) -> list[Record]:
 
 
 def _read_a_step(
-    rig: Rig, task: Task, instrument: Callable[[Callable[[], None]], Reading]
+    context: Context, task: Task, instrument: Callable[[Callable[[], None]], Reading]
 ) -> Reading:
-    entrant, loaded, precision = (
-        rig.entrant(task),
-        rig.load(task),
-        rig.configuration(task).precision,
+    configured, loaded, precision = (
+        context.configured(task),
+        context.load(task),
+        context.configuration(task).precision,
     )
-    optimizer = rig.optimizer
-    if task.configuration not in rig.scalers:
-        rig.scalers[task.configuration] = GradScaler(
-            rig.device.type, enabled=precision == "fp16" and entrant.takes_scaler
+    optimizer = context.optimizer
+    if task.configuration not in context.scalers:
+        context.scalers[task.configuration] = GradScaler(
+            context.device.type, enabled=precision == "fp16" and configured.takes_scaler
         )
-    scaler = rig.scalers[task.configuration]
+    scaler = context.scalers[task.configuration]
 
     def step() -> None:
-        entrant.accumulate(rig.wrapped, loaded, precision, scaler)
+        configured.accumulate(context.wrapped, loaded, precision, scaler)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -94,9 +96,9 @@ def _read_a_step(
     raise FloatingPointError("fp16 overflows at every loss scale")
 
 
-def _resident_bytes(rig: Rig) -> int:
-    state = (tensor for entry in rig.optimizer.state.values() for tensor in entry.values())
-    total = bytes_of(chain(rig.model.parameters(), rig.model.buffers(), state))
-    if rig.job.parallel == "ddp":  # DDP's buckets hold one more copy of the gradient
-        total += sum(each.nbytes for each in rig.model.parameters() if each.requires_grad)
+def _resident_bytes(context: Context) -> int:
+    state = (tensor for entry in context.optimizer.state.values() for tensor in entry.values())
+    total = bytes_of(chain(context.model.parameters(), context.model.buffers(), state))
+    if context.job.parallel == "ddp":  # DDP's buckets hold one more copy of the gradient
+        total += sum(each.nbytes for each in context.model.parameters() if each.requires_grad)
     return total

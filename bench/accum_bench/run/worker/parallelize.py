@@ -8,7 +8,7 @@ from accum_bench.results.schema import Parallel
 from accum_impls.verify._model.float64 import repeated_blocks
 
 
-def spread(model: nn.Module, parallel: Parallel, nodes: int) -> nn.Module:
+def parallelize(model: nn.Module, parallel: Parallel, nodes: int) -> nn.Module:
     """FSDP2 and HSDP change the model itself. Each repeated block is a unit of its own."""
     if parallel == "none":
         return model

@@ -6,8 +6,8 @@ from accum_bench.catalogue import FULL_BATCH, is_users_own
 from accum_bench.data.rows import Row
 from accum_bench.results.schema import Record, SkewPoint
 from accum_bench.run.job import Task
-from accum_bench.run.worker.context import Rig
-from accum_bench.run.worker.strategies import Entrant
+from accum_bench.run.worker.context import Context
+from accum_bench.run.worker.strategies import ConfiguredStrategy
 from accum_bench.workloads.runtime.text import TextWork
 from accum_impls.verify._comparison import distance
 from accum_impls.verify._oracle import oracle_of
@@ -18,31 +18,31 @@ _MOST_TARGETS = 32
 _SHORTENED_TO = (1, 0.9, 0.5, 0.25, 1 / 16)
 
 
-def study_skew(rig: Rig, task: Task) -> list[Record]:
+def study_skew(context: Context, task: Task) -> list[Record]:
     """Four real rows in two micro-batches, in float64. The second's completions get shorter."""
-    configuration = rig.configuration(task)
-    assert isinstance(rig.work, TextWork)
-    longest = (sorted(rig.work.recipe.rows, key=lambda row: -row.targets)[:4] * 4)[:4]
+    configuration = context.configuration(task)
+    assert isinstance(context.work, TextWork)
+    longest = (sorted(context.work.recipe.rows, key=lambda row: -row.targets)[:4] * 4)[:4]
     long = min(_MOST_TARGETS, *(row.targets for row in longest))
     names = dict.fromkeys(
         each.strategy
-        for each in rig.job.configurations
+        for each in context.job.configurations
         if each.strategy != FULL_BATCH and not is_users_own(each.strategy)  # which may need ranks
     )
-    work = TextWork(rig.work.recipe.model_copy(update={"max_length": _PROMPT_TOKENS + long}))
+    work = TextWork(context.work.recipe.model_copy(update={"max_length": _PROMPT_TOKENS + long}))
     points: list[Record] = []
     for short in dict.fromkeys(max(1, round(long * share)) for share in _SHORTENED_TO):
         rows = list(map(_cut, longest, (long, long, short, short)))
-        oracle = oracle_of(rig.twin, [work.mean_loss(rows, rig.device, "fp64")]).gradient
+        oracle = oracle_of(context.twin, [work.mean_loss(rows, context.device, "fp64")]).gradient
         for name in names:
-            entrant = Entrant(name, 2, work)
-            step = partial(entrant.accumulate, rig.twin, entrant.load(rows), "fp64")
+            configured = ConfiguredStrategy(name, 2, work)
+            step = partial(configured.accumulate, context.twin, configured.load(rows), "fp64")
             point = SkewPoint(
                 workload=configuration.workload,
                 device=configuration.device,
                 strategy=name,
                 targets=(2 * long, 2 * short),
-                error=distance(gradient_left_by(step, rig.twin, "fp64"), oracle).relative,
+                error=distance(gradient_left_by(step, context.twin, "fp64"), oracle).relative,
             )
             points.append(point)
     return points

@@ -13,14 +13,13 @@ from torch.amp import GradScaler
 import accum_impls
 from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, TUNED, is_users_own
 from accum_bench.user_code.loader import load_own_strategy
-from accum_bench.workloads.runtime.base import Work
-from accum_bench.workloads.runtime.placing import placed
+from accum_bench.workloads.runtime.base import Work, placed
 from accum_bench.workloads.runtime.text import TextWork
 from accum_impls import Objective, WholeBatchObjective, WindowResult
 from accum_impls._core.terms import mean_loss
 from accum_impls._core.window import Window
 from accum_impls.verify._model.float64 import Widening
-from accum_impls.verify._model.interception import Intercepting, uncompiled
+from accum_impls.verify._model.interception import Interception, uncompiled
 from accum_impls.verify._model.randomness import without_dropout
 from accum_impls.verify._precision import Precision, autocast
 from accum_impls.verify._signatures import takes_scaler
@@ -55,7 +54,7 @@ STRATEGIES: dict[str, Callable[..., WindowResult]] = {
 
 
 @dataclass(frozen=True)
-class Entrant:
+class ConfiguredStrategy:
     name: str
     micro_batch: int
     work: Work
@@ -89,7 +88,7 @@ class Entrant:
             with self.work.checking(precision):
                 yield set()
             return
-        intercepting = self.widening.active if self.widening else Intercepting
+        intercepting = self.widening.active if self.widening else Interception
         with uncompiled(), intercepting(without_dropout) as mode:
             yield mode.dtypes
 

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from accum_bench.frameworks.catalogue import FRAMEWORKS
 from accum_bench.frameworks.harness import RANKS
 from accum_bench.process.job_files import JOB_FILE, write_progress
 from accum_bench.process.parent_watch import exit_with_the_supervisor
-from accum_bench.survey.catalogue import FRAMEWORKS, SCENARIOS
+from accum_bench.survey.catalogue import SCENARIOS
 from accum_bench.survey.worker.cells import Cell, Fields, account_for_rows, driver_of
 from accum_bench.survey.worker.observation import FrameworkError, side_group
 from accum_bench.survey.worker.reference import Reference

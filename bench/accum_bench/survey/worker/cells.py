@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from accum_bench.frameworks.catalogue import FRAMEWORKS
 from accum_bench.frameworks.harness import MICRO_BATCH, RANKS, Batch, K, make_rows
 from accum_bench.survey import catalogue
 from accum_bench.survey.worker.observation import Driver, FrameworkError, observe, rows_in
@@ -88,7 +89,7 @@ class Cell:
 
     def _work_around(self) -> Fields:
         """The first that passes the same check, on the same rows."""
-        for name in catalogue.FRAMEWORKS[self._framework].workarounds:
+        for name in FRAMEWORKS[self._framework].workarounds:
             if name == "shifted_count" and not self._reference.shifts:
                 continue
             module = importlib.import_module(f"accum_bench.frameworks.workarounds.{name}")

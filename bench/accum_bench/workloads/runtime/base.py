@@ -1,4 +1,4 @@
-"""What a rank needs of a workload. text_work.py and stored_work.py have the two kinds."""
+"""What a rank needs of a workload. text.py and stored.py have the two kinds."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from accum_bench.results.schema import Piece
+from accum_impls._batches.containers import map_tensors
+from accum_impls.verify._model.copies import copy_of_batch
 from accum_impls.verify._precision import Precision
 
 
@@ -48,3 +50,12 @@ class Work(Protocol):
         ...
 
     def piece(self, batch: Any) -> Piece: ...
+
+
+def placed(batch: Any, device: torch.device, precision: Precision) -> Any:
+    """On the device, and in float64 for a check of the logic."""
+
+    def move(tensor: Tensor) -> Tensor:
+        return tensor.to(device, non_blocking=device.type != "cpu")
+
+    return map_tensors(move, copy_of_batch(batch, float64=True) if precision == "fp64" else batch)

@@ -14,13 +14,13 @@ from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, is_users_own
 from accum_bench.results.schema import Piece
 from accum_bench.workloads import parts
 from accum_bench.workloads.recipe import StoredRecipe
-from accum_bench.workloads.runtime.placing import placed
+from accum_bench.workloads.runtime.base import placed
 from accum_bench.workloads.snapshot import attention_mask_of, counts_by_row
 from accum_impls import Objective, WholeBatchObjective
 from accum_impls._batches.rows import row_count, take_rows
 from accum_impls.verify._model.copies import copy_of, copy_of_batch, tensors_in
 from accum_impls.verify._model.float64 import counting_in_float64, widened
-from accum_impls.verify._model.interception import Intercepting
+from accum_impls.verify._model.interception import Interception
 from accum_impls.verify._model.randomness import switch_off_dropout, without_dropout
 from accum_impls.verify._precision import Precision
 from accum_impls.verify._signatures import counts_in, sums_in
@@ -93,7 +93,7 @@ class StoredWork:
         return split, whole
 
     def checking(self, precision: Precision) -> AbstractContextManager[Any]:
-        return widened() if precision == "fp64" else Intercepting(without_dropout)
+        return widened() if precision == "fp64" else Interception(without_dropout)
 
     def piece(self, batch: Any) -> Piece:
         first, *others = counts_by_row(self.objective("", 1, "fp64"), batch)

@@ -11,7 +11,7 @@ import pytest
 
 from accum_bench.audit.guard import landlock
 from accum_bench.audit.guard.kinds import LANDLOCK, OVERLAY
-from accum_bench.audit.options import Request
+from accum_bench.audit.options import AuditOptions
 from accum_bench.audit.runner import Runner, ScriptError
 from tests.bench.audit.guarded import contents, ran
 
@@ -78,7 +78,7 @@ def test_a_crash_that_the_overlay_may_have_caused_gets_a_run_under_landlock(guar
     if not landlock.is_available():
         pytest.skip("the kernel has no Landlock")
     code = "import errno, os; raise OSError(os.strerror(errno.EOVERFLOW))"
-    runner = Runner(Request([sys.executable, "-c", code], 4, 2), work.parent / "runs", print)
+    runner = Runner(AuditOptions([sys.executable, "-c", code], 4, 2), work.parent / "runs", print)
     with pytest.raises(ScriptError, match="crashed"):
-        runner.run(runner.request.reference)
+        runner.run(runner.options.reference)
     assert runner.sandbox.guards == [LANDLOCK]

@@ -11,7 +11,7 @@ import pytest
 
 from accum_bench.audit.guard import launch
 from accum_bench.audit.guard.kinds import LANDLOCK, OVERLAY, PROBE
-from accum_bench.audit.options import Request
+from accum_bench.audit.options import AuditOptions
 from accum_bench.audit.runner import Runner, ScriptError
 from accum_bench.errors import InputError
 from tests.bench.audit.guarded import contents, probed, ran
@@ -164,7 +164,7 @@ def test_a_guard_that_lets_the_canary_through_never_starts_the_command(work, mon
     broken += "overlay.enter = landlock.enter = lambda *_: None; launch.main()"
     monkeypatch.setattr(launch, "_START", f"import sys; sys.path.append(sys.argv.pop(1))\n{broken}")
     said = []
-    runner = Runner(Request(["rm", "kept"], 4, 2), work.parent / "runs", said.append)
+    runner = Runner(AuditOptions(["rm", "kept"], 4, 2), work.parent / "runs", said.append)
     with pytest.raises(InputError, match="neither an overlay nor Landlock"):
         runner.run(runner.request.reference)
     assert sum("a trial write got past it" in each for each in said) == 2

@@ -1,0 +1,34 @@
+"""Which suite fits this machine, and how its ranks and precision give way to the GPUs."""
+
+from accum_bench.errors import InputError
+from accum_bench.process.machine import Gpu
+from accum_bench.results.schema import Device
+from accum_bench.suites.suite import Suite, Sweep
+
+_GPU_SUITE_GIB = 14  # what a card sold as 16 GB offers
+
+
+def fitting_suite(devices: list[Device], gpus: list[Gpu]) -> str:
+    roomy = devices == ["cuda"] and min(gpu.memory_gib for gpu in gpus) >= _GPU_SUITE_GIB
+    return "gpu" if roomy else "default"
+
+
+def fit_to_gpus(suite: Suite, gpus: list[Gpu], chosen_by_user: set[str], nodes: int = 1) -> Suite:
+    """A suite's ranks and precision give way to the hardware; the user's own options do not."""
+
+    def fit(sweep: Sweep) -> Sweep:
+        ranks = [count for count in sweep.ranks if count <= nodes * len(gpus)]
+        if not ranks or ("ranks" in chosen_by_user and ranks != sweep.ranks):
+            raise InputError(
+                f"{max(sweep.ranks)} ranks need as many GPUs, and this machine has {len(gpus)}."
+                if nodes == 1
+                else f"{max(sweep.ranks)} ranks need as many GPUs, and {nodes} nodes like this one "
+                f"have {nodes * len(gpus)}."
+            )
+        precision = sweep.precision
+        if "precision" not in chosen_by_user and not all(gpu.has_bf16 for gpu in gpus):
+            precision = ["fp16" if each == "bf16" else each for each in precision]
+        return sweep.model_copy(update={"ranks": ranks, "precision": precision})
+
+    also_verify = [fit(sweep) for sweep in suite.also_verify]
+    return suite.model_copy(update={"sweep": fit(suite.sweep), "also_verify": also_verify})
