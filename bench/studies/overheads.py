@@ -27,7 +27,7 @@ from accum_bench.workloads.runtime.text import TextWork
 from accum_impls import causal_lm, fused, split, split_by_tokens, token_normalized
 
 BATCH, MICRO_BATCH, BUDGET, WINDOWS = 32, 4, 1024, 40
-SMALL = str(resources.files("accum_bench.control") / "models" / "small.json")
+SMALL = str(resources.files("accum_bench.peers") / "models" / "small.json")
 
 
 def by_hand(model, pieces):
@@ -126,8 +126,8 @@ def main() -> None:
     options = vars(parser.parse_args())
     store.require_unused(out := options.pop("out"))
     given = {name: value for name, value in options.items() if value} | {"steps": WINDOWS}
-    built_in = prepare_workloads(load_suite("control", {}), out, print)[0].recipe
-    prepared = prepare_workloads(load_suite("control", given | {"model": SMALL}), out, print)[0]
+    built_in = prepare_workloads(load_suite("peers", {}), out, print)[0].recipe
+    prepared = prepare_workloads(load_suite("peers", given | {"model": SMALL}), out, print)[0]
     small = prepared.recipe
     raw = {
         "command": shlex.join(["nox", "-s", "overheads", "--", *sys.argv[1:]]),
@@ -149,7 +149,7 @@ def main() -> None:
             "# The library's own costs\n\n| | |\n|---|---|",
             *(f"| {what} | {figure} |" for what, figure in table(raw)),
             f"\nBatch {BATCH}, with {MICRO_BATCH} rows or {BUDGET:,} tokens a micro-batch, on the "
-            "small Llama of `control` unless said. The two loops take turns on rows of 64 tokens, "
+            "small Llama of `peers` unless said. The two loops take turns on rows of 64 tokens, "
             "and brackets hold 95% intervals over those pairs. The step of 10,000 rows is taken as "
             "50 times that of 200.",
             f"\n```sh\n{raw['command']}\n```\n\n{describe_hardware(machine.describe([]))}; torch "

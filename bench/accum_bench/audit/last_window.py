@@ -17,7 +17,7 @@ def with_last_window(
 ) -> Conclusion:
     """`first` has passed. That stands only if the epoch's last window passes too, or is a full one
     that cannot be reached."""
-    batch, epoch = attempt.runner.request.batch, first.reference.epoch
+    batch, epoch = attempt.runner.options.batch, first.reference.epoch
     has_ended = "left_the_loop" in first.reference.marks  # so training never gets there
     has_a_remainder = epoch.has_a_remainder(batch) or (
         not epoch.rows and first.accumulated.epoch.has_a_remainder(batch)
@@ -38,9 +38,9 @@ def with_last_window(
                 return _joined(first, shortened)
             is_in_doubt = is_in_doubt or not shortened.verdict
             why = "The script works out the epoch's length without its loader."
-        if epoch.steps(batch) * epoch.step_s <= attempt.runner.request.patience_s:
+        if epoch.steps(batch) * epoch.step_s <= attempt.runner.options.patience_s:
             attempt.runner.say(f"{why} So both runs go there step by step.")
-            whole = conclude(replace(attempt, options={"may_shorten": False}))
+            whole = conclude(replace(attempt, overrides={"may_shorten": False}))
             if whole.has_last_window or not whole.verdict:
                 return whole
     if not is_in_doubt:
@@ -57,7 +57,7 @@ def with_last_window(
 
 
 def _shortened(first: Conclusion, attempt: Attempt) -> Attempt:
-    batch, epoch = attempt.runner.request.batch, first.reference.epoch
+    batch, epoch = attempt.runner.options.batch, first.reference.epoch
     windows = epoch.steps(batch) - 1 - _KEPT_WINDOWS
     attempt.runner.say(f"To get to the epoch's last window, both runs skip {windows:,} steps.")
     by_run = {
@@ -68,8 +68,8 @@ def _shortened(first: Conclusion, attempt: Attempt) -> Attempt:
         }
         for run in (first.reference, first.accumulated)
     }
-    options = attempt.options | {"steps": _KEPT_WINDOWS + 2}
-    return replace(attempt, options=options, by_run=by_run)
+    overrides = attempt.overrides | {"steps": _KEPT_WINDOWS + 2}
+    return replace(attempt, overrides=overrides, by_run=by_run)
 
 
 def _can_be_trusted(shortened: Conclusion) -> bool:

@@ -58,19 +58,19 @@ class Finished:
 
 @dataclass
 class Runner:
-    request: AuditOptions
+    options: AuditOptions
     folder: Path
     say: Callable[[str], None]
     sandbox: Sandbox = field(default_factory=Sandbox)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def run(self, split: Split, **options: Any) -> Finished:
-        """The options are fields of the probe's settings."""
-        command = self.request.command_for(split)
+    def run(self, split: Split, **overrides: Any) -> Finished:
+        """The overrides are fields of the probe's settings."""
+        command = self.options.command_for(split)
         self.say(f"{split.title}, {split}: {shlex.join(command)}")
         while True:
             folder = self.folder / str(next(self._numbers))
-            settings = replace(self._settings(folder, split), **options)
+            settings = replace(self._settings(folder, split), **overrides)
             ending, log = self._start(command, settings)
             finished = Finished(split, folder / RECORDS, _marks(folder))
             if "cannot_start" in finished.marks:
@@ -101,25 +101,25 @@ class Runner:
         return ending, _end_of(child.output())
 
     def _settings(self, folder: Path, split: Split) -> Settings:
-        request, command = self.request, self.request.command_for(split)
-        sizes = {request.batch, request.batch // request.accumulated.ranks, request.micro_batch}
+        options, command = self.options, self.options.command_for(split)
+        sizes = {options.batch, options.batch // options.accumulated.ranks, options.micro_batch}
         return Settings(
             folder=str(folder),
             auditor_pid=os.getpid(),
-            steps=request.first_steps,
-            batch=request.batch,
+            steps=options.first_steps,
+            batch=options.batch,
             micro_batch=split.micro_batch,
             accum_steps=split.accum_steps,
-            row_counts=sorted({*sizes, request.reference.micro_batch}),
-            across_ranks=request.accumulated.ranks > 1,
+            row_counts=sorted({*sizes, options.reference.micro_batch}),
+            across_ranks=options.accumulated.ranks > 1,
             guard=self.sandbox.guard.name,
             caches=[str(each.path) for each in caches(command)],
             work=work_paths(command),
         )
 
     def _follow(self, child: Child, folder: Path) -> int | str:
-        child.allow(self.request.timeout)
-        loads_by = time.monotonic() + min(_LOADS_WITHIN_S, self.request.timeout)
+        child.allow(self.options.timeout)
+        loads_by = time.monotonic() + min(_LOADS_WITHIN_S, self.options.timeout)
 
         def reason_to_stop() -> str:
             marks = _marks(folder)
@@ -164,7 +164,7 @@ class Runner:
             raise ScriptError(message, ExitStatus.BAD_INPUT, log, marks)
         if ending == "timeout":
             message = (
-                f"{run} timed out {when}: it took over {self.request.timeout:g} s (--timeout)."
+                f"{run} timed out {when}: it took over {self.options.timeout:g} s (--timeout)."
             )
             if finished.split.ranks > 1:
                 message += " Ranks hang when they do not all make the same collectives."

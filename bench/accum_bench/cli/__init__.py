@@ -3,22 +3,10 @@
 import io
 import signal
 import sys
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from accum_bench.cli import audit, compare, data, peers, plan, report, run, survey, verify
-from accum_bench.cli.options import (
-    CompletionColumn,
-    JsonFile,
-    MessagesColumn,
-    Names,
-    PromptColumns,
-    TextColumn,
-    columns,
-    option,
-)
 from accum_bench.errors import refusing
 
 app = typer.Typer(

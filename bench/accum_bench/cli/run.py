@@ -123,7 +123,7 @@ def run(
 
     if nproc_per_node is not None and ranks:
         raise InputError("Give --ranks or --nproc-per-node, not both.")
-    options = {
+    given = {
         "strategy": strategy,
         "micro_batch": micro_batch,
         "batch": batch,
@@ -141,7 +141,7 @@ def run(
         "repeats": repeats,
         "timeout": timeout,
     }
-    overrides = {name: value for name, value in options.items() if value not in (None, [])}
+    overrides = {name: value for name, value in given.items() if value not in (None, [])}
     rendezvous = Rendezvous(
         nnodes=nnodes,
         node_rank=node_rank,
@@ -154,7 +154,7 @@ def run(
         local_addr=local_addr,
     )
     output = Output.chosen(out, resume)
-    request = RunOptions(
+    options = RunOptions(
         suite, overrides, device or ["auto"], output, metric_lines, rendezvous, time_anyway
     )
-    raise typer.Exit(run_suite(request))
+    raise typer.Exit(run_suite(options))

@@ -6,16 +6,17 @@ from functools import partial
 from accum_bench.errors import ExitStatus, InputError
 from accum_bench.output.folder import Output, stamp
 from accum_bench.output.terminal import ProgressDisplay
-from accum_bench.survey import options, records
+from accum_bench.survey import records
+from accum_bench.survey.options import SurveyOptions, plan, sources_of
 
 
-def survey_frameworks(request: options.AuditOptions, output: Output, timeout: float) -> ExitStatus:
+def survey_frameworks(options: SurveyOptions, output: Output, timeout: float) -> ExitStatus:
     started = time.monotonic()
     if not timeout > 0:
         raise InputError("--timeout must be above 0.")
     output.require_usable()
-    header, pythons = options.plan(request, stamp())
-    sources = options.sources_of(header, pythons)
+    header, pythons = plan(options, stamp())
+    sources = sources_of(header, pythons)
     header = header.model_copy(update={"sources": sources.all})
 
     from accum_bench.survey.page import further_files, write_report

@@ -27,7 +27,7 @@ class SharingRunner(Runner):
     def run(self, split, **options):
         if split.title != "reference":
             return super().run(split, **options)
-        words = [each for each in self.request.command_for(split) if each not in self.fault.split()]
+        words = [each for each in self.options.command_for(split) if each not in self.fault.split()]
         key = (self.sandbox.guard, *words, *options.values())
         if key not in self.references:
             self.references[key] = super().run(split, **options)

@@ -206,7 +206,7 @@ def test_a_package_counts_by_its_code_and_not_by_its_version(project):
 
 def test_a_survey_rests_on_its_frameworks_code(tmp_path):
     pytest.importorskip("accelerate")
-    request = options.AuditOptions(["accelerate"], ["vit"], False, [], [1], [])
+    request = options.SurveyOptions(["accelerate"], ["vit"], False, [], [1], [])
     header, pythons = options.plan(request, {"started": "", "command": ""})
     found = options.sources_of(header, pythons).all
     assert [each.name.split()[3] for each in found[2:]] == ["accelerate", "transformers"]

@@ -24,7 +24,7 @@ STAMP = {"started": "2026-01-01", "command": "accum-bench survey"}
 
 def header_for(framework, model="llama"):
     return options.plan(
-        options.AuditOptions([framework], [model], False, ["equal"], [1], []), STAMP
+        options.SurveyOptions([framework], [model], False, ["equal"], [1], []), STAMP
     )[0]
 
 

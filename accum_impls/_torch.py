@@ -1,0 +1,203 @@
+"""Every use that the library makes of torch's private names.
+
+When a release of torch changes one, tests/impls/test_torch_internals.py says which.
+"""
+
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
+
+Node = Any  # each kind of autograd node has attributes of its own
+
+# For arguments and outputs, which torch nests by its own rules. Batches go through _containers.
+tree_flatten = _pytree.tree_flatten
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+tree_unflatten = _pytree.tree_unflatten
+
+
+# Tensors
+
+
+def version_of(tensor: Tensor) -> int:
+    """Grows with each change in place."""
+    return tensor._version
+
+
+def gradient_hooks(tensor: Tensor, *, after_accumulation: bool) -> dict[int, Any]:
+    """The tensor's own dict, if it has hooks, so that clearing it removes them."""
+    hooks = tensor._post_accumulate_grad_hooks if after_accumulation else tensor._backward_hooks
+    return hooks or {}
+
+
+def is_reading_grad(function: Any) -> bool:
+    """Whether this is what a TorchFunctionMode is handed for `tensor.grad`."""
+    return function == vars(torch._C.TensorBase)["grad"].__get__
+
+
+def without_subclass_functions() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return torch._C._DisableTorchDispatch()
+
+
+def is_inside_functorch() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def softmax_(logits: Tensor) -> None:
+    """Along each row, in place. The public one takes no `out`."""
+    torch._softmax(logits, 1, False, out=logits)
+
+
+def log_softmax_(logits: Tensor) -> None:
+    torch._log_softmax(logits, 1, False, out=logits)
+
+
+# The autograd graph
+
+
+def saved(node: Node, name: str) -> Any:
+    """What the node's operation kept for backward, such as "target" or "reduction"."""
+    return getattr(node, f"_saved_{name}")
+
+
+def has_saved(node: Node, name: str) -> bool:
+    return hasattr(type(node), f"_saved_{name}")
+
+
+def set_saved(node: Node, name: str, value: Any) -> None:
+    """Lets a Function of ours be read as one of torch's operations."""
+    setattr(node, f"_saved_{name}", value)
+
+
+def outputs_of(node: Node) -> list[Any]:
+    """The `shape` and `dtype` of each result of the node's operation."""
+    return node._input_metadata
+
+
+def is_custom_function(node: Node) -> bool:
+    return hasattr(node, "_forward_cls")
+
+
+def will_run(node: Node) -> bool:
+    """During backward. It raises if autograd.grad() is asking for the node's own gradient."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def saved_tensors_hooks() -> Any:
+    """The innermost pair that is in force, such as a checkpoint's, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Much faster than `parameters(recurse=False)`. A value may be None."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict, so that writing to it replaces a buffer and calls no hook."""
+    return module._buffers
+
+
+def forward_hooks(module: nn.Module, *, before: bool) -> dict[int, Any]:
+    return module._forward_pre_hooks if before else module._forward_hooks
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Its own, or those for all modules."""
+    every = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+    )
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Its own, or those for all modules."""
+    every = nn.modules.module
+    return bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
+# torch.compile
+
+
+def is_compiled(module: nn.Module) -> bool:
+    # Not through the attribute, which on a scripted module's class raises.
+    forward = vars(module).get("forward") or vars(type(module)).get("forward")
+    return (
+        without_compile(module) is not module
+        or module._compiled_call_impl is not None
+        or (isinstance(forward, FunctionType) and hasattr(forward, "_torchdynamo_orig_callable"))
+    )
+
+
+def without_compile(module: nn.Module) -> nn.Module:
+    """The module that torch.compile has wrapped, or else this one."""
+    return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else module
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Compiled code runs eagerly inside."""
+    # dynamo is slow to import, and a compiled model has imported it already.
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
+
+
+# Several ranks
+
+
+@contextmanager
+def ddp_calling(wrapper: DistributedDataParallel, forward: Callable[..., Any]) -> Iterator[None]:
+    """DDP does all that it does around a forward pass, but calls `forward` and not its module."""
+    vars(wrapper)["_run_ddp_forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(wrapper)["_run_ddp_forward"]
+
+
+def ddp_awaits_gradients(wrapper: DistributedDataParallel) -> bool:
+    try:
+        wrapper._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    """Without importing FSDP, which is slow."""
+    return hasattr(module, "_fsdp_wrapped_module")
+
+
+def process_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def pending_nccl_collectives() -> list[dict[str, Any]]:
+    """From torch's flight recorder, which is on by default."""
+    c10d: Any = torch._C._distributed_c10d
+    trace = pickle.loads(c10d._dump_nccl_trace(includeStackTraces=False, onlyActive=True))
+    return [each for each in trace.get("entries", ()) if not each["retired"]]
