@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from accum_impls._batches.containers import is_array, members_of, values_in
+from accum_impls._containers import is_array, members_of, values_in
 
 # A DataLoader's list is a few fields, such as inputs and targets, or an anchor and two others.
 _FEW = 3

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from accum_impls._batches.containers import is_array, members_of, with_members
 from accum_impls._batches.lists import ONLY_FIELDS, ONLY_ROWS, FieldList, Holds, Readings, RowList
 from accum_impls._batches.lists import readings_of as readings_of_list
+from accum_impls._containers import is_array, members_of, with_members
 
 _PACKED = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q", "cu_seq_lens")
 # These have an entry for each class or position, also when that is the number of rows.

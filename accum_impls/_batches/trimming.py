@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accum_impls._batches.containers import is_array, member, members_of, with_members
 from accum_impls._batches.rows import Fields, take_from
+from accum_impls._containers import is_array, member, members_of, with_members
 from accum_impls._objective import IGNORE_INDEX
 
 _MASK = "attention_mask"

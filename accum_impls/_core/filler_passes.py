@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from accum_impls._batches.containers import map_tensors
+from accum_impls._containers import map_tensors
 from accum_impls._core.parallel import Ranks
 
 

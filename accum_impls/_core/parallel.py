@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from accum_impls._batches.containers import map_tensors
+from accum_impls._containers import map_tensors
 from accum_impls._loss_graph.nodes import leaves_of
 
 _Groups = list["dist.ProcessGroup"]

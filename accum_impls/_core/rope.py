@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accum_impls._batches.containers import map_tensors, members_of
 from accum_impls._batches.trimming import highest_position, trim_of
+from accum_impls._containers import map_tensors, members_of
 from accum_impls._core.parallel import Ranks
 
 

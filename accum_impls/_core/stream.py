@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 
-from accum_impls._batches.containers import values_in
+from accum_impls._containers import values_in
 from accum_impls._core.fp32_sums import needs_fp32_sums
 from accum_impls._core.rope import length_dependent_ropes
 from accum_impls._core.terms import Terms, mean_loss

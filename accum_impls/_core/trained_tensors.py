@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from accum_impls._batches.containers import values_in
+from accum_impls._containers import values_in
 from accum_impls._loss_graph.nodes import nodes_below
 
 

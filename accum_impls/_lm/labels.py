@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accum_impls._batches.containers import values_in
+from accum_impls._containers import values_in
 from accum_impls._objective import IGNORE_INDEX
 
 _MOVES = {"__getitem__", "clone", "contiguous", "flatten", "long", "pad", "reshape", "roll", "view"}
