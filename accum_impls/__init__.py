@@ -2,7 +2,7 @@
 
 from accum_impls import verify
 from accum_impls._batches.splitting import split, split_by_tokens, windows
-from accum_impls._core.fp32_wrapper import with_fp32_sums
+from accum_impls._core.fp32_sums import with_fp32_sums
 from accum_impls._core.oom import with_oom_backoff
 from accum_impls._core.stream import Stream
 from accum_impls._lm import causal_lm

@@ -11,12 +11,11 @@ from torch.amp import GradScaler
 
 from accum_impls._batches.rows import row_count
 from accum_impls._core.autocast import without_autocast
-from accum_impls._core.correction import Correction
 from accum_impls._core.deferred_sync import current_deferral
 from accum_impls._core.filler_passes import fillers_for, require_equal_passes
 from accum_impls._core.fp32_sums import Fp32Sums, needs_fp32_sums
 from accum_impls._core.parallel import Ranks
-from accum_impls._core.recount import Recount, ReportedCount
+from accum_impls._core.recount import Correction, Recount, ReportedCount
 from accum_impls._core.rope import FullBatchRope, length_dependent_ropes
 from accum_impls._core.terms import Terms, add_terms, as_terms
 from accum_impls._core.totals import Totals
