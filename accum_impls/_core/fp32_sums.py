@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accum_impls import _torch
 from accum_impls._core.parallel import fsdp2_modules
 from accum_impls._core.trained_tensors import Trained
 
@@ -108,7 +109,11 @@ class _RunningSum:
         if gradient is None or gradient.is_sparse:
             self._total = self._incoming = self._written = None
             return
-        if written is None or written[0] is not gradient or written[1] != gradient._version:
+        if (
+            written is None
+            or written[0] is not gradient
+            or written[1] != _torch.version_of(gradient)
+        ):
             self._total = gradient.float()
         self._incoming = incoming  # not added yet, since autograd.grad() comes here too
 
@@ -117,4 +122,4 @@ class _RunningSum:
         incoming, self._incoming = self._incoming, None
         if incoming is not None and self._total is not None and parameter.grad is not None:
             parameter.grad.copy_(self._total.add_(incoming))
-            self._written = parameter.grad, parameter.grad._version
+            self._written = parameter.grad, _torch.version_of(parameter.grad)

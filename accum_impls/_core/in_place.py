@@ -11,14 +11,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
+from accum_impls import _torch
 from accum_impls._core.autocast import matmul_dtype
-from accum_impls._core.hooks import (
-    has_backward_hooks,
-    has_gradient_hooks,
-    has_hooks_on_its_node,
-    is_compiled,
-)
+from accum_impls._torch import has_backward_hooks, is_compiled
 
 # The weights that a running backward pass may write to, by id. Not thread-local, since CUDA runs
 # backward on threads of its own. A loss that calls autograd.grad() during forward finds it empty.
@@ -56,10 +53,10 @@ def is_writable(weight: Tensor, node: Any) -> bool:
 
     `node` accumulates the weight's gradient. An autograd.grad() inside backward never runs it.
     """
-    if id(weight) not in _writable or torch.is_grad_enabled() or has_gradient_hooks(weight):
+    if id(weight) not in _writable or torch.is_grad_enabled() or _has_gradient_hooks(weight):
         return False
     try:
-        return torch._C._will_engine_execute_node(node)
+        return _torch.will_run(node)
     except RuntimeError:  # autograd.grad() is asking for this very gradient
         return False
 
@@ -75,7 +72,7 @@ def is_plain_linear(module: nn.Module) -> bool:
 def _fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
     if not isinstance(module, nn.Linear | nn.Embedding):
         return None
-    weight = module._parameters.get("weight")
+    weight = _torch.own_parameters(module).get("weight")
     if (
         "forward" in vars(module)
         or type(weight) is not nn.Parameter
@@ -83,9 +80,9 @@ def _fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
         # Adding token by token into a 16-bit gradient would round more than autograd does.
         or weight.dtype not in (torch.float32, torch.float64)
         # A user's hook expects to see each gradient.
-        or has_gradient_hooks(weight)
+        or _has_gradient_hooks(weight)
         or has_backward_hooks(module)
-        or has_hooks_on_its_node(weight)
+        or _has_hooks_on_its_node(weight)
     ):
         return None
     if is_plain_linear(module):
@@ -115,9 +112,7 @@ def _embedding(module: nn.Embedding, input: Tensor) -> Tensor:
 
 def _is_ordinary(input: Tensor) -> bool:
     return (
-        input.layout == torch.strided
-        and not input.is_nested
-        and not torch._C._are_functorch_transforms_active()
+        input.layout == torch.strided and not input.is_nested and not _torch.is_inside_functorch()
     )
 
 
@@ -168,3 +163,17 @@ def _may_add_to(parameter: Tensor, ctx: Any) -> bool:
     gradient = parameter.grad if parameter.is_leaf else None
     is_dense = gradient is not None and not gradient.is_sparse and gradient.dtype == parameter.dtype
     return is_dense and is_writable(parameter, ctx.next_functions[1][0])
+
+
+def _has_gradient_hooks(weight: Tensor) -> bool:
+    return any(_torch.gradient_hooks(weight, after_accumulation=each) for each in (False, True))
+
+
+def _has_hooks_on_its_node(weight: Tensor) -> bool:
+    """torch lists them nowhere, but a new hook's handle leads to the dict that has them all."""
+    node = get_gradient_edge(weight).node
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref() or ()) > 1:
+                return True
+    return False

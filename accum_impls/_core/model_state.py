@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from accum_impls import _torch
+
 
 class RandomState:
     """The global generators of torch, `random` and numpy."""
@@ -60,6 +62,6 @@ class ModelState:
     def restore(self) -> None:
         self._attributes.restore()
         for module, name, buffer, content in self._buffers:
-            module._buffers[name] = buffer  # a module may have replaced it
+            _torch.own_buffers(module)[name] = buffer  # a module may have replaced it
             if 0 not in buffer.stride():  # an expanded one cannot be written to
                 buffer.detach().copy_(content)

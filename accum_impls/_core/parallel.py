@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from accum_impls import _torch
 from accum_impls._containers import map_tensors
 from accum_impls._loss_graph.nodes import leaves_of
 
@@ -75,11 +76,8 @@ class Ranks:
         """Makes the collectives of a pass under DDP, with no micro-batch and adding nothing."""
         with self.average_gradients(syncs), torch.enable_grad():
             for wrapper in self._wrappers:
-                wrapper._run_ddp_forward = _VisitWithoutGradient.apply  # type: ignore[method-assign]
-                try:
+                with _torch.ddp_calling(wrapper, _VisitWithoutGradient.apply):
                     visit = wrapper(*_trainable(wrapper))
-                finally:
-                    del wrapper._run_ddp_forward
                 if syncs:
                     visit.backward()
 
@@ -108,7 +106,7 @@ class Ranks:
         bucket, and says nothing until the next window.
         """
         for wrapper in self._wrappers:
-            if wrapper.require_backward_grad_sync and _still_waiting(wrapper):
+            if wrapper.require_backward_grad_sync and _torch.ddp_awaits_gradients(wrapper):
                 reached = {id(leaf) for leaf in leaves_of(loss)}
                 unused = [p for p in _trainable(wrapper) if id(p) not in reached]
                 _VisitWithoutGradient.apply(*unused).backward()
@@ -146,7 +144,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The module inside DDP and torch.compile, which can be called without a collective."""
     if isinstance(model, DistributedDataParallel):
         return unwrap(model.module)
-    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+    inner = _torch.without_compile(model)
+    return model if inner is model else unwrap(inner)
 
 
 class _VisitWithoutGradient(torch.autograd.Function):
@@ -163,14 +162,6 @@ class _VisitWithoutGradient(torch.autograd.Function):
 
 def _trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-
-def _still_waiting(wrapper: DistributedDataParallel) -> bool:
-    try:
-        wrapper._check_reducer_finalized()
-    except RuntimeError:
-        return True
-    return False
 
 
 def _refuse_static_graph(wrappers: list[DistributedDataParallel]) -> None:
@@ -208,7 +199,7 @@ def _sharding_of(modules: list[nn.Module]) -> tuple[list[Any], list[_Groups]]:
     sharded = fsdp2_modules(modules)
     for module in sharded:
         module.reshard()  # after a forward pass alone, the root's weights are still gathered
-    parameters = (p for module in modules for p in module._parameters.values())
+    parameters = (p for module in modules for p in _torch.own_parameters(module).values())
     spread = [p for p in parameters if tensor and isinstance(p, tensor.DTensor)]
     meshes = {p.device_mesh for p in spread}
     # FSDP2 shards along the mesh's last dimension, and HSDP copies along the one before.

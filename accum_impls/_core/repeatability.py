@@ -8,7 +8,8 @@ from torch import Tensor
 
 from accum_impls._core.autocast import rounding_bound
 from accum_impls._core.parallel import Ranks
-from accum_impls._loss_graph.nodes import Node, dtypes_below
+from accum_impls._loss_graph.nodes import dtypes_below
+from accum_impls._torch import Node
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 
+from accum_impls import _torch
 from accum_impls._containers import values_in
 from accum_impls._core.fp32_sums import needs_fp32_sums
 from accum_impls._core.rope import length_dependent_ropes
@@ -77,7 +78,9 @@ class Stream:
             self._backward(window, sums, window.counts(batch))
             self._is_spoiled = False
         found = ((each, each.grad) for each in window.trained)
-        self._witness = next(((p, g, g._version) for p, g in found if g is not None), None)
+        self._witness = next(
+            ((p, g, _torch.version_of(g)) for p, g in found if g is not None), None
+        )
 
     def finish(self) -> WindowResult:
         """Every rank calls this, also one that was given no micro-batch."""
@@ -141,7 +144,7 @@ class Stream:
             )
         if self._witness is not None:
             parameter, gradient, version = self._witness
-            if parameter.grad is not gradient or gradient._version != version:
+            if parameter.grad is not gradient or _torch.version_of(gradient) != version:
                 raise ValueError(
                     "The gradients were changed or cleared inside the window, whose counts no "
                     f"longer fit them. Touch them only after finish(). {_START_AGAIN}"

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accum_impls import _torch
 from accum_impls._core.autocast import without_autocast
 from accum_impls._core.buffer_pool import BufferPool, current_pool
 from accum_impls._core.in_place import is_writable
@@ -56,7 +57,8 @@ class _ChunkedHead(torch.autograd.Function):
         loss, gradients = _run_chunks(hidden, weight, bias, targets, dtype, needs, current_pool())
         ctx.save_for_backward(hidden, weight, bias, targets, *gradients)
         # For the reader of a loss's terms, which knows torch's cross-entropy by these.
-        ctx.summed_targets, ctx._saved_reduction = len(targets), 2
+        ctx.summed_targets = len(targets)
+        _torch.set_saved(ctx, "reduction", 2)
         return loss
 
     @staticmethod
@@ -172,10 +174,10 @@ def _loss_and_slopes_(logits: Tensor, targets: Tensor, words: int) -> Tensor:
     """Return the summed loss, and overwrite the logits with its gradient: softmax − one-hot."""
     if logits.is_cpu:  # where a second exp costs more than two maxima
         below_top = logits[:, :words].gather(1, targets) - logits.amax(1, keepdim=True)
-        torch._softmax(logits, 1, False, out=logits)  # the public one takes no `out`
+        _torch.softmax_(logits)
         chosen = below_top + logits.amax(1, keepdim=True).log_()  # the target's may underflow
     else:
-        torch._log_softmax(logits, 1, False, out=logits)
+        _torch.log_softmax_(logits)
         chosen = logits[:, :words].gather(1, targets)  # so that a target past the words is an error
         logits.exp_()
     logits.scatter_add_(1, targets, torch.full_like(chosen, -1))

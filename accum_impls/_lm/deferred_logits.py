@@ -14,11 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_map_only
 
+from accum_impls import _torch
 from accum_impls._core.autocast import matmul_dtype, without_autocast
 from accum_impls._lm.chunked_head import chunked_cross_entropy
 from accum_impls._lm.labels import on_host
+from accum_impls._torch import tree_map_only
 
 _QUESTIONS = {"__len__", "dim", "is_floating_point", "numel", "size"}
 _PROPERTIES = {"device", "dtype", "is_cpu", "is_cuda", "ndim", "requires_grad", "shape"}
@@ -97,7 +98,7 @@ class DeferredLogits(Tensor):
             name = getattr(func.__self__, "__name__", name)
         own = args[0] if args else kwargs.get("input")
         if isinstance(own, cls) and own.call.computed_for is None:
-            with torch._C.DisableTorchFunctionSubclass():
+            with _torch.without_subclass_functions():
                 if name in _QUESTIONS or name in _PROPERTIES:
                     return func(*args, **kwargs)
                 # These differ inside a checkpoint or an autograd.Function, which need real ones.
@@ -238,7 +239,7 @@ def deferring(head: nn.Linear) -> Iterator[list[HeadCall]]:
 
 
 def _graph_settings() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return torch.is_grad_enabled(), _torch.saved_tensors_hooks()
 
 
 def _index_of_positions(index: Any, ndim: int) -> tuple[Any, ...] | None:

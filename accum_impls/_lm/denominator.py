@@ -9,6 +9,7 @@ from operator import mul
 import torch
 from torch import Tensor
 
+from accum_impls import _torch
 from accum_impls._loss_graph.reductions import (
     Term,
     depends_on_the_batch,
@@ -84,8 +85,8 @@ def is_a_lone_cross_entropy(terms: list[Term]) -> bool:
         return len(term.constants) == 1 and getattr(term.node, "is_mean", False)
     return (
         not term.constants
-        and term.node._saved_weight is None
-        and term.node._saved_reduction == _MEAN
+        and _torch.saved(term.node, "weight") is None
+        and _torch.saved(term.node, "reduction") == _MEAN
     )
 
 
@@ -94,7 +95,7 @@ def guard_against_no_targets(terms: list[Term]) -> None:
     for term in terms:
         if not all(map(math.isfinite, term.constants)):
             term.node.register_prehook(lambda grads: tuple(map(torch.zeros_like, grads)))
-        elif term.kind.startswith("NllLoss") and term.node._saved_weight is not None:
+        elif term.kind.startswith("NllLoss") and _torch.saved(term.node, "weight") is not None:
             is_empty = target_count(term.node) == 0  # the targets' class weights can all be 0
             term.node.register_hook(lambda grads, _, e=is_empty: (grads[0].masked_fill(e, 0),))
 
@@ -116,7 +117,7 @@ def _readings(
     elif _is_cross_entropy(term):
         count = target_count(term.node)
         assert count is not None
-        if term.node._saved_reduction == _MEAN:
+        if _torch.saved(term.node, "reduction") == _MEAN:
             yield count, coefficient
         else:
             yield from _divisors(term, chain(first, [float(count)], sizes.known()))

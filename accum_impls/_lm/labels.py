@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accum_impls import _torch
 from accum_impls._containers import values_in
 from accum_impls._objective import IGNORE_INDEX
 
@@ -57,7 +57,7 @@ class Labels(Tensor):
         if on_device.is_inference():  # it has no version to show a change by
             return on_device
         labels = on_device.as_subclass(Labels)
-        labels._on_host, labels._version_then = on_host, on_device._version
+        labels._on_host, labels._version_then = on_host, _torch.version_of(on_device)
         labels.computations = [] if computations is None else computations
         return labels
 
@@ -66,7 +66,7 @@ class Labels(Tensor):
         if types != (cls,) and any(kind not in (cls, Tensor) for kind in types):
             return NotImplemented
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.without_subclass_functions():
             result = func(*args, **kwargs)
             if name in _QUESTIONS and not isinstance(result, Tensor):
                 return result
@@ -74,7 +74,7 @@ class Labels(Tensor):
             own = next((each for each in tensors if isinstance(each, cls)), None)
             if own is None or not hasattr(own, "computations"):
                 return result
-            if own._version == own._version_then and len(tensors) == 1 and args[0] is own:
+            if _torch.version_of(own) == own._version_then and len(tensors) == 1 and args[0] is own:
                 if name in _MOVES:
                     moved = func(own._on_host, *args[1:], **kwargs)
                     return cls.of(result, moved, own.computations)
@@ -89,7 +89,7 @@ def tracked(on_device: Tensor, original: Tensor) -> Tensor:
 
 
 def on_host(labels: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
-        if hasattr(labels, "_on_host") and labels._version == labels._version_then:  # type: ignore[attr-defined]
+    with _torch.without_subclass_functions():
+        if hasattr(labels, "_on_host") and _torch.version_of(labels) == labels._version_then:  # type: ignore[attr-defined]
             return labels._on_host.cpu()
         return labels.as_subclass(Tensor).cpu()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accum_impls import _torch
 from accum_impls._lm import trial_passes
 from accum_impls._lm.additivity import additivity_of
 from accum_impls._lm.denominator import Sizes, denominator_of, is_a_lone_cross_entropy
@@ -37,7 +38,8 @@ def count_when_compiled(model: nn.Module, inputs: Mapping[str, Any]) -> Count | 
     if hidden is None:
         entropies = [each.node for each in terms if each.kind.startswith("NllLoss")]
         if used != {"cross_entropy"} or any(
-            each._saved_weight is not None or ignored_by(each) != IGNORE_INDEX for each in entropies
+            _torch.saved(each, "weight") is not None or ignored_by(each) != IGNORE_INDEX
+            for each in entropies
         ):
             return None
         if not is_a_lone_cross_entropy(terms) and not additivity_of(model, inputs).holds:

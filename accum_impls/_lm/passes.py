@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from accum_impls import _torch
 from accum_impls._batches.trimming import trim_of, untrimmed, width_of
 from accum_impls._core.parallel import fsdp2_modules, input_device, unwrap
 from accum_impls._core.recount import Recount, current_recount
@@ -62,7 +63,7 @@ class _Passes:
         is_eager = self._is_compiled and self._count_when_compiled(inputs) is None
         if is_eager:
             self._warn("runs uncompiled, since its compiled loss does not show what it divides by")
-        with trial_passes.uncompiled() if is_eager else nullcontext():
+        with _torch.uncompiled() if is_eager else nullcontext():
             output = self._forward(inputs, batch)
         if not output.is_own:
             return output.loss

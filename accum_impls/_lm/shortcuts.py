@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accum_impls._core.hooks import has_backward_hooks, has_forward_hooks, is_compiled
+from accum_impls import _torch
 from accum_impls._core.in_place import is_plain_linear
 from accum_impls._core.parallel import fsdp2_modules, unwrap
 from accum_impls._lm.model_io import head_of
+from accum_impls._torch import has_backward_hooks, has_forward_hooks, is_compiled
 
 
 def obstacle_to_chunking(model: nn.Module) -> str | None:
@@ -29,7 +30,7 @@ def obstacle_to_chunking(model: nn.Module) -> str | None:
     outside = (*_holders_of(inner, model), head) if model is not inner else (head,)
     if any(map(has_forward_hooks, outside)) or any(map(has_backward_hooks, (*holders, head))):
         return "has a hook that sees its logits or their gradient"
-    if units and len(inner._forward_hooks) > 1:
+    if units and len(_torch.forward_hooks(inner, before=False)) > 1:
         return "has a hook that sees its logits after FSDP2 has resharded the head"
     return None
 
@@ -48,10 +49,10 @@ def observes_padding(model: nn.Module) -> bool:
     for module in model.modules():
         if isinstance(module, nn.Embedding):  # it comes before any attention
             continue
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        hooks = sum(len(_torch.forward_hooks(module, before=each)) for each in (True, False))
         if has_backward_hooks(module):
             return True
-        if module in sharded and len(hooks) == 2:  # FSDP2's own
+        if module in sharded and hooks == 2:  # FSDP2's own
             continue
         if has_forward_hooks(module):
             return True

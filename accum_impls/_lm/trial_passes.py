@@ -1,8 +1,7 @@
 """Small forward passes that leave no trace, for what a real pass cannot show."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from accum_impls._core.model_state import Attributes, RandomState
 from accum_impls._lm.labels import labels_of
 from accum_impls._objective import IGNORE_INDEX
+from accum_impls._torch import uncompiled
 
 Answer = TypeVar("Answer")
 
@@ -96,12 +96,6 @@ def or_none(trial: Callable[..., Answer], *args: Any, **kwargs: Any) -> Answer |
         raise
     except Exception:
         return None
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    # dynamo is slow to import, and a compiled model has imported it already.
-    is_loaded = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """Questions about the autograd graph."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-Node = Any  # each kind of node has attributes of its own
+from .. import _torch
+from .._torch import Node
 
 
 def nodes_below(roots: Iterable[Node]) -> Iterator[Node]:
@@ -29,4 +29,4 @@ def leaves_of(output: Tensor) -> list[Tensor]:
 
 def dtypes_below(roots: Iterable[Node]) -> set[torch.dtype]:
     """Those in which the gradient flows, whoever turned autocast on."""
-    return {each.dtype for node in nodes_below(roots) for each in node._input_metadata}
+    return {each.dtype for node in nodes_below(roots) for each in _torch.outputs_of(node)}

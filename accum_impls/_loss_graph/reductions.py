@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .nodes import Node, nodes_below
+from .. import _torch
+from .._torch import Node
+from .nodes import nodes_below
 
 _UNCHANGED = (
     *("Alias", "Clone", "NanToNum", "ReshapeAlias", "Squeeze", "ToCopy"),
@@ -33,7 +35,7 @@ class Term:
     @property
     def sizes(self) -> tuple[int, ...]:
         """Of what a sum or a mean reduces."""
-        return tuple(self.node._saved_self_sym_sizes)
+        return tuple(_torch.saved(self.node, "self_sym_sizes"))
 
     @property
     def is_compiled(self) -> bool:
@@ -42,7 +44,7 @@ class Term:
     @property
     def is_opaque(self) -> bool:
         """A fused kernel, or all of a compiled model."""
-        return hasattr(self.node, "_forward_cls") and not hasattr(self.node, "summed_targets")
+        return _torch.is_custom_function(self.node) and not hasattr(self.node, "summed_targets")
 
 
 def kind_of(node: Node) -> str:
@@ -61,7 +63,7 @@ def target_count(node: Node) -> Tensor | int | None:
         return node.summed_targets
     if not kind_of(node).startswith("NllLoss"):
         return None
-    targets, weights = node._saved_target, node._saved_weight
+    targets, weights = _torch.saved(node, "target"), _torch.saved(node, "weight")
     is_target = targets != ignored_by(node)
     if weights is None:
         return is_target.sum()  # torch's own total is rounded to the loss's dtype
@@ -69,7 +71,7 @@ def target_count(node: Node) -> Tensor | int | None:
 
 
 def ignored_by(node: Node) -> int:
-    index = node._saved_ignore_index
+    index = _torch.saved(node, "ignore_index")
     return index - 2**64 if index >= 2**63 else index  # torch hands it over without its sign
 
 
@@ -82,19 +84,26 @@ def item_weights(term: Term) -> Iterator[Tensor]:
             yield torch.as_tensor(node.summed_targets)
             return
         if kind.startswith("NllLoss"):
-            is_target = node._saved_target != ignored_by(node)
+            is_target = _torch.saved(node, "target") != ignored_by(node)
             yield is_target
-            if node._saved_weight is not None:
-                yield node._saved_weight[node._saved_target * is_target] * is_target
+            if _torch.saved(node, "weight") is not None:
+                yield (
+                    _torch.saved(node, "weight")[_torch.saved(node, "target") * is_target]
+                    * is_target
+                )
             return
         if kind == "Mul" and inputs.count(None) == 1:
-            weights = node._saved_other if inputs[1] is None else node._saved_self
+            weights = _torch.saved(node, "other" if inputs[1] is None else "self")
         elif kind == "MaskedFill":
-            weights = ~node._saved_mask
+            weights = ~_torch.saved(node, "mask")
         elif kind == "Where" and inputs.count(None) == 1:
-            weights = node._saved_condition if inputs[1] is None else ~node._saved_condition
+            weights = (
+                _torch.saved(node, "condition")
+                if inputs[1] is None
+                else ~_torch.saved(node, "condition")
+            )
         if weights is not None and weights.ndim:
-            yield weights.expand(node._input_metadata[0].shape)
+            yield weights.expand(_torch.outputs_of(node)[0].shape)
         node = next((each for each in inputs if each is not None), None)
 
 
@@ -106,11 +115,11 @@ def inner_factors(term: Term) -> Iterator[Tensor]:
         if sum(each is not None for each in inputs) != 1:
             return
         if kind_of(node) == "Mul":
-            yield torch.as_tensor(node._saved_other if inputs[0] else node._saved_self)
+            yield torch.as_tensor(_torch.saved(node, "other" if inputs[0] else "self"))
         elif kind_of(node) == "Div":
             if inputs[0] is None:
                 return
-            yield 1 / torch.as_tensor(node._saved_other).double()
+            yield 1 / torch.as_tensor(_torch.saved(node, "other")).double()
         node = inputs[0] or inputs[1]
 
 
@@ -164,8 +173,8 @@ def _terms(term: Term, output: int, is_whole: Callable[[Node], bool] | None) -> 
         for edge in present:  # signs and alphas are the same in every micro-batch
             yield from below(edge)
     elif kind in ("Mul", "Div") and len(present) == 1 and (edges[0][0] or kind == "Mul"):
-        with torch._C._DisableTorchDispatch():  # a mode would be handed a number for a tensor
-            constant = float(node._saved_other if edges[0][0] else node._saved_self)
+        with _torch.without_dispatch_modes():  # a mode would be handed a number for a tensor
+            constant = float(_torch.saved(node, "other" if edges[0][0] else "self"))
         inverse = 1 / constant if constant else torch.inf
         yield from below(present[0], constant if kind == "Mul" else inverse)
     elif kind in ("Mul", "Div") and (edge := _beside_a_learned_weight(kind, edges)):
@@ -188,4 +197,4 @@ def _beside_a_learned_weight(
 
 
 def stacks_scalars(node: Node) -> bool:
-    return kind_of(node) == "Stack" and len(node._input_metadata[0].shape) == 1
+    return kind_of(node) == "Stack" and len(_torch.outputs_of(node)[0].shape) == 1

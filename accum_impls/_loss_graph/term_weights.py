@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nodes import Node
+from .. import _torch
+from .._torch import Node
 from .reductions import (
     Term,
     depends_on_the_batch,
@@ -164,7 +165,11 @@ def _scalars_below(node: Node) -> Iterator[Node]:
     pending, seen = [node], set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and not any(m.shape for m in node._input_metadata):
+        if (
+            node is not None
+            and node not in seen
+            and not any(m.shape for m in _torch.outputs_of(node))
+        ):
             seen.add(node)
             yield node
             if _LABEL not in node.metadata:
@@ -174,10 +179,14 @@ def _scalars_below(node: Node) -> Iterator[Node]:
 def _has_a_threshold(node: Node) -> bool:
     """A floor above zero, as free bits and flooding set. A cap or a floor of 0 is only a guard."""
     kind, below = kind_of(node), node.next_functions[0][0]
-    if kind in ("Clamp", "ClampMin") and node._saved_min is not None and node._saved_min > 0:
+    if (
+        kind in ("Clamp", "ClampMin")
+        and _torch.saved(node, "min") is not None
+        and _torch.saved(node, "min") > 0
+    ):
         return True
     if kind == "Maximum":
-        return bool((node._saved_other if below else node._saved_self) > 0)
+        return bool((_torch.saved(node, "other" if below else "self")) > 0)
     is_shifted = below is not None and kind_of(below) in ("Add", "Sub", "Rsub")
     is_by_a_constant = is_shifted and sum(e is not None for e, _ in below.next_functions) == 1
     return kind in ("Abs", "Clamp", "ClampMin", "Relu") and is_by_a_constant

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from accum_impls._core.autocast import without_autocast
 from accum_impls._core.model_state import ModelState, RandomState
@@ -13,6 +12,7 @@ from accum_impls._core.parallel import Ranks
 from accum_impls._core.repeatability import Repetition, without_a_graph
 from accum_impls._core.window import Window, as_list
 from accum_impls._objective import Objective, WholeBatchObjective, WindowResult
+from accum_impls._torch import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 
 def grad_cached(

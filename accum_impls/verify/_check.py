@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from accum_impls import _torch
 from accum_impls._objective import Objective
 from accum_impls.verify._control_group import ControlGroup
 from accum_impls.verify._errors import NOT_THE_COPY, StrategyRaisedError, UnusableError, blaming
@@ -137,7 +138,7 @@ def _plain(model: Any) -> nn.Module:
         raise UnusableError("The model has lazy parameters. Run it once before the check.")
     if next(model.parameters(), None) is None:
         raise UnusableError("The model has no parameters.")
-    return getattr(model, "_orig_mod", model)
+    return _torch.without_compile(model)
 
 
 def _autocast_around_call(device: torch.device) -> Precision:

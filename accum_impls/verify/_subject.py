@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accum_impls import _torch
 from accum_impls._objective import Objective
+from accum_impls._torch import uncompiled
 from accum_impls.verify import _policy
 from accum_impls.verify._comparison import Comparison
 from accum_impls.verify._control_group import ControlGroup
@@ -19,7 +21,7 @@ from accum_impls.verify._errors import NOT_THE_COPY, NotFiniteError, UnusableErr
 from accum_impls.verify._layout import Layout
 from accum_impls.verify._model.copies import copy_of, copy_of_batch, wide_dtype
 from accum_impls.verify._model.float64 import Widening, counting_in_float64, double
-from accum_impls.verify._model.interception import Call, Interception, uncompiled
+from accum_impls.verify._model.interception import Call, Interception
 from accum_impls.verify._model.nudge import nudged
 from accum_impls.verify._model.outside_tensors import WithOutside, lending
 from accum_impls.verify._model.randomness import reseed, switch_off_dropout, without_dropout
@@ -29,7 +31,6 @@ from accum_impls.verify._signatures import Strategy, counts_in, sums_in
 
 Reference = Callable[[Any, Any], Tensor]
 
-_READS_GRAD = vars(torch._C.TensorBase)["grad"].__get__
 _WORTH_COLLECTING = 10**6  # parameters
 
 
@@ -219,7 +220,7 @@ class Twin:
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Call:
         """Through the user's optimizer, a strategy would clear the wrong model's gradients."""
-        if func == _READS_GRAD and id(args[0]) in self._originals:
+        if _torch.is_reading_grad(func) and id(args[0]) in self._originals:
             raise UnusableError(NOT_THE_COPY)
         return func, args, kwargs
 

@@ -1,6 +1,5 @@
 """Makes a hang under NCCL an exception. NCCL's own watchdog would end the process instead."""
 
-import pickle
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +9,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from accum_impls import _torch
 
 _POLL_S = 0.2
 _SHARE_OF_TIMEOUT = 0.8  # to come before NCCL's watchdog
@@ -42,7 +43,7 @@ def _watch(finished: threading.Event, aborted: threading.Event) -> None:
         if any(
             now - first_seen.setdefault(each["record_id"], now)
             > _SHARE_OF_TIMEOUT * each["timeout_ms"] / 1000
-            for each in _pending_collectives()
+            for each in _torch.pending_nccl_collectives()
         ):
             aborted.set()
             groups = _nccl_groups()
@@ -51,13 +52,6 @@ def _watch(finished: threading.Event, aborted: threading.Event) -> None:
             return
 
 
-def _pending_collectives() -> list[dict[str, Any]]:
-    """From torch's flight recorder, which is on by default."""
-    c10d: Any = torch._C._distributed_c10d
-    trace = pickle.loads(c10d._dump_nccl_trace(includeStackTraces=False, onlyActive=True))
-    return [each for each in trace.get("entries", ()) if not each["retired"]]
-
-
 def _nccl_groups() -> list[Any]:
-    groups = list(dist.distributed_c10d._world.pg_map)
+    groups = _torch.process_groups()
     return [each for each in groups if "nccl" in dist.get_backend_config(each)]

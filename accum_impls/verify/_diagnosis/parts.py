@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accum_impls._loss_graph.nodes import Node
+from accum_impls import _torch
 from accum_impls._loss_graph.reductions import kind_of, terms_of
+from accum_impls._torch import Node
 from accum_impls.verify._diagnosis.evidence import (
     Column,
     Seen,
@@ -95,7 +96,7 @@ def _reductions(loss: Tensor) -> list[Node]:
 
 
 def _is_a_reduction(node: Node) -> bool:
-    return kind_of(node) in ("Sum", "Mean") or hasattr(type(node), "_saved_reduction")
+    return kind_of(node) in ("Sum", "Mean") or _torch.has_saved(node, "reduction")
 
 
 def _to_zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accum_impls import _torch
 from accum_impls.verify._model.tensor_hooks import carry_over
 
 
@@ -14,7 +15,7 @@ def copy_of(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {
         id(value): value.detach().clone()
         for module in model.modules()
-        for value in (*vars(module).values(), *module._buffers.values())
+        for value in (*vars(module).values(), *_torch.own_buffers(module).values())
         if isinstance(value, Tensor) and not value.is_leaf
     }
     with torch.no_grad():  # or a scripted model's copy would stay connected to the original

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from accum_impls._torch import uncompiled
 from accum_impls.verify._model.copies import copy_of
-from accum_impls.verify._model.interception import Call, Interception, Rewrite, uncompiled
+from accum_impls.verify._model.interception import Call, Interception, Rewrite
 from accum_impls.verify._model.randomness import without_dropout
 
 _CASTS: dict[Any, torch.dtype] = {

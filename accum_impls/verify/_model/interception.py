@@ -1,6 +1,5 @@
 """Rewrites calls into torch, also those that backward makes, such as a checkpoint's second pass."""
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,12 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 Rewrite = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Call]
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """Compiled code would pass the rewrites by."""
-    is_in_use = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
 
 
 class Interception(TorchFunctionMode):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from accum_impls import _torch
 from accum_impls._loss_graph.nodes import nodes_below
 from accum_impls.verify._errors import UnusableError
 from accum_impls.verify._model.interception import Call, Interception
@@ -84,7 +85,7 @@ def noting_parameters() -> Iterator[dict[int, Tensor]]:
     sharded: set[nn.Module] = set()
 
     def note(module: nn.Module, args: Any) -> None:
-        if hasattr(module, "unshard") or hasattr(module, "_fsdp_wrapped_module"):
+        if hasattr(module, "unshard") or _torch.is_fsdp1(module):
             sharded.update(module.modules())
         for each in () if module in sharded else module.parameters(recurse=False):
             if type(each) is nn.Parameter and each.layout == torch.strided and not each.is_meta:

@@ -7,16 +7,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from accum_impls import _torch
+from accum_impls._torch import tree_leaves
 from accum_impls.verify._errors import UnusableError, quote
 from accum_impls.verify._model.closures import deep_copy, reachable, variables_of
 from accum_impls.verify._model.interception import Call, Interception
 
-_REGISTER = {
-    "_backward_hooks": Tensor.register_hook,
-    "_post_accumulate_grad_hooks": Tensor.register_post_accumulate_grad_hook,
-}
 _WAY_OUT = "Remove the hook, and do its work once, after the window."
 
 
@@ -30,10 +27,10 @@ class _Hook:
     originals: list[WeakValueDictionary[int, Tensor]]
 
     def __call__(self, tensor: Tensor) -> Any:
-        version, had_gradient = tensor._version, self._has_gradient(tensor)
+        version, had_gradient = _torch.version_of(tensor), self._has_gradient(tensor)
         with Interception(self._refuse_the_original):
             result = self.function(tensor)
-        if had_gradient and (tensor.grad is None or tensor._version != version):
+        if had_gradient and (tensor.grad is None or _torch.version_of(tensor) != version):
             raise UnusableError(
                 f"A hook on {self.name} steps it or takes its gradient out of .grad, so no "
                 f"gradient is left to compare. {_WAY_OUT}"
@@ -62,7 +59,7 @@ def carry_over(model: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
         for key in vars(original).keys() - vars(own).keys():
             with suppress(Exception):  # such as a process group; code that needs it will raise
                 vars(own)[key] = deep_copy(vars(original)[key], memo)
-        for kind, hook in _hooks_of(original) if original.requires_grad else ():
+        for is_after, hook in _hooks_of(original) if original.requires_grad else ():
             is_a_copy = isinstance(hook, _Hook)
             try:
                 function = deep_copy(hook.function if is_a_copy else hook, memo)
@@ -71,7 +68,8 @@ def carry_over(model: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
                     f"A hook on {name} cannot be copied ({quote(error)}). {_WAY_OUT}"
                 ) from error
             guarded = [originals, *(hook.originals if is_a_copy else ())]
-            _REGISTER[kind](own, _Hook(function, name, kind != "_backward_hooks", guarded))
+            register = own.register_post_accumulate_grad_hook if is_after else own.register_hook
+            register(_Hook(function, name, is_after, guarded))
 
 
 def hooked(model: nn.Module) -> list[str]:
@@ -80,8 +78,8 @@ def hooked(model: nn.Module) -> list[str]:
 
 def remove_hooks(twin: nn.Module) -> None:
     for parameter in twin.parameters():
-        for kind in _REGISTER:
-            (getattr(parameter, kind) or {}).clear()
+        for is_after in (False, True):
+            _torch.gradient_hooks(parameter, after_accumulation=is_after).clear()
 
 
 def refuse_shared_state(model: nn.Module, strategy: Any) -> None:
@@ -112,7 +110,10 @@ def _is_an_object(value: Any) -> bool:
     return hasattr(value, "__dict__") and not callable(value)
 
 
-def _hooks_of(parameter: Tensor) -> list[tuple[str, Any]]:
+def _hooks_of(parameter: Tensor) -> list[tuple[bool, Any]]:
+    """Each with whether it comes after the accumulation."""
     return [
-        (kind, hook) for kind in _REGISTER for hook in (getattr(parameter, kind) or {}).values()
+        (is_after, hook)
+        for is_after in (False, True)
+        for hook in _torch.gradient_hooks(parameter, after_accumulation=is_after).values()
     ]

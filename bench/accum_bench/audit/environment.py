@@ -38,7 +38,9 @@ def prepare(settings: Settings) -> dict[str, str]:
     if not site.exists():
         shutil.copytree(_PROBE, site / "_accum_probe", ignore=_NO_CACHE)
         shutil.copyfile(_PROBE / "bootstrap.py", site / "sitecustomize.py")
-        shutil.copytree(_LIBRARY / "_loss_graph", site / "_accum_probe/library", ignore=_NO_CACHE)
+        library = site / "_accum_probe/library"
+        shutil.copytree(_LIBRARY / "_loss_graph", library / "_loss_graph", ignore=_NO_CACHE)
+        shutil.copy(_LIBRARY / "_torch.py", library)
         compileall.compile_dir(site, quiet=2)
     scratch = folder / names.TEMPORARY
     return {

@@ -18,7 +18,7 @@ from .precision import widened
 if TYPE_CHECKING:
     from accum_impls._loss_graph import term_weights
 else:  # the auditor copies it here, since the script's Python need not have accum_impls
-    from .library import term_weights
+    from .library._loss_graph import term_weights
 
 _WITH_TARGETS = (
     "mse_loss",

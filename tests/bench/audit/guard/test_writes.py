@@ -133,7 +133,7 @@ def test_without_the_kernel_only_python_is_started(work):
 def test_each_run_starts_from_the_real_files(guard, work):
     runner = ran(guard, "os.remove('kept'); os.mkdir('new')").runner
     with pytest.raises(ScriptError, match="never made"):
-        runner.run(runner.request.accumulated)
+        runner.run(runner.options.accumulated)
 
 
 def test_what_another_job_writes_meanwhile_survives(guard, work):
@@ -166,7 +166,7 @@ def test_a_guard_that_lets_the_canary_through_never_starts_the_command(work, mon
     said = []
     runner = Runner(AuditOptions(["rm", "kept"], 4, 2), work.parent / "runs", said.append)
     with pytest.raises(InputError, match="neither an overlay nor Landlock"):
-        runner.run(runner.request.reference)
+        runner.run(runner.options.reference)
     assert sum("a trial write got past it" in each for each in said) == 2
     assert Path("kept").exists()
 
