@@ -1,4 +1,7 @@
-"""The containers that a batch can be made of: mappings, lists, tuples and dataclasses."""
+"""Walks the containers that a batch can be made of: mappings, lists, tuples and dataclasses.
+
+torch's pytree would take a BatchEncoding, a dataclass or a subclass of dict for a single leaf.
+"""
 
 import copy
 import dataclasses
@@ -50,6 +53,23 @@ def values_in(batch: Any) -> Iterator[Any]:
         return
     for each in members.values():
         yield from values_in(each)
+
+
+def attributes_of(value: Any) -> list[Any]:
+    """Those of a plain object, which can be looked into but not rebuilt."""
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, n, None) for n in slots)]
+
+
+def tensors_in(batch: Any, depth: int = 8) -> list[Tensor]:
+    """Also those that plain objects hold, down to `depth` objects. The order is fixed."""
+    if isinstance(batch, Tensor):
+        return [batch]
+    if isinstance(batch, dict | list | tuple):
+        inner = list((members_of(batch) or {}).values())
+    else:  # by its attributes, since a dataclass or a mapping can hold more than its members
+        inner = attributes_of(batch) if depth and not callable(batch) else []
+    return [tensor for each in inner for tensor in tensors_in(each, max(depth - 1, 0))]
 
 
 def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:

@@ -1,12 +1,13 @@
 """How a transformers-style model is called, and how its answer is read."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from accum_impls._containers import member
 
 
 def accepts(model: nn.Module, argument: str) -> bool:
@@ -21,7 +22,7 @@ def head_of(model: nn.Module) -> nn.Module | None:
 
 
 def logits_of(output: Any) -> Tensor:
-    logits = output if isinstance(output, Tensor) else _field(output, "logits")
+    logits = output if isinstance(output, Tensor) else member(output, "logits")
     if logits is None and isinstance(output, tuple):
         logits = next((each for each in output if getattr(each, "ndim", 0) == 3), None)
     if logits is None:
@@ -30,14 +31,14 @@ def logits_of(output: Any) -> Tensor:
 
 
 def loss_of(output: Any) -> Tensor | None:
-    loss = _field(output, "loss")
+    loss = member(output, "loss")
     if loss is None and isinstance(output, tuple) and getattr(output[0], "ndim", None) == 0:
         return output[0]
     return loss
 
 
 def balance_loss_of(output: Any) -> Any:
-    return _field(output, "aux_loss")
+    return member(output, "aux_loss")
 
 
 def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -49,7 +50,3 @@ def to_device(device: torch.device, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.to(device, non_blocking=device.type != "cpu")
-
-
-def _field(output: Any, name: str) -> Any:
-    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)

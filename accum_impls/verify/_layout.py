@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from accum_impls._batches.rows import map_fields, row_count
+from accum_impls._containers import tensors_in
 from accum_impls.verify._control_group import ControlGroup
 from accum_impls.verify._errors import UnusableError
-from accum_impls.verify._model.copies import copy_of_batch, tensors_in
+from accum_impls.verify._model.copies import copy_of_batch
 
 
 @dataclass(frozen=True, eq=False)

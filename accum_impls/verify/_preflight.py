@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from accum_impls._batches.rows import take_rows
+from accum_impls._containers import tensors_in
 from accum_impls._loss_graph.nodes import leaves_of
 from accum_impls.verify._diagnosis.repeated_rows import refuse_a_mean
 from accum_impls.verify._errors import UnusableError, blaming, quote
 from accum_impls.verify._layout import Layout, rows_in
-from accum_impls.verify._model.copies import tensors_in
 from accum_impls.verify._model.outside_tensors import (
     keeping_buffers,
     noting_parameters,

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from accum_impls._batches.rows import take_rows
+from accum_impls._containers import tensors_in
 from accum_impls.verify._layout import rows_in
-from accum_impls.verify._model.copies import tensors_in
 from accum_impls.verify._sketch import sketch
 from accum_impls.verify._subject import Twin
 

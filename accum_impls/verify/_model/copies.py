@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from accum_impls import _torch
+from accum_impls._containers import tensors_in
 from accum_impls.verify._model.tensor_hooks import carry_over
 
 
@@ -42,19 +43,3 @@ def wide_dtype(tensor: Tensor) -> torch.dtype:
     if tensor.is_complex():
         return torch.complex128
     return torch.float64 if tensor.is_floating_point() else tensor.dtype
-
-
-def tensors_in(batch: Any, depth: int = 8) -> list[Tensor]:
-    """Those of any nesting of containers and plain objects, in a fixed order."""
-    if isinstance(batch, Tensor):
-        return [batch]
-    if isinstance(batch, dict):
-        members = list(batch.values())
-    elif isinstance(batch, list | tuple):
-        members = list(batch)
-    elif callable(batch) or depth == 0:
-        members = []
-    else:
-        slots = (name for kind in type(batch).__mro__ for name in getattr(kind, "__slots__", ()))
-        members = [*getattr(batch, "__dict__", {}).values(), *(getattr(batch, n, 0) for n in slots)]
-    return [tensor for member in members for tensor in tensors_in(member, max(depth - 1, 0))]

@@ -14,6 +14,7 @@ from accum_bench.results import digests
 from accum_bench.results.schema import Source
 from accum_bench.results.sources import Sources, package_probes
 from accum_bench.workloads.recipe import RANDOM_PARTS, Recipe, StoredRecipe
+from accum_impls._containers import attributes_of
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "*.bin", "*.index.json")
 _DEPTH = 10
@@ -99,5 +100,4 @@ def _members(value: Any) -> list[Any]:
         return [*used, *cells, value.__defaults__, value.__kwdefaults__]
     if isinstance(value, type | ModuleType):
         return []
-    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
-    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, n, None) for n in slots)]
+    return attributes_of(value)

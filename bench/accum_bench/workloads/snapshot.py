@@ -1,7 +1,6 @@
 """Makes a workload's weights and batches once, and stores them for the ranks."""
 
 import hashlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ from accum_bench.workloads.rebatch import windows_from
 from accum_bench.workloads.recipe import StoredRecipe, TextRecipe
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import Objective, split
+from accum_impls._containers import member, tensors_in
 from accum_impls.verify._errors import quote
-from accum_impls.verify._model.copies import tensors_in
 from accum_impls.verify._signatures import counts_in
 
 Windows = dict[int, list[Any]]  # for each batch size
@@ -76,8 +75,7 @@ def store_users(source: str, suite: Suite, file: Path) -> tuple[Workload, Stored
 
 
 def attention_mask_of(batch: Any) -> Tensor | None:
-    name = "attention_mask"
-    mask = batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
+    mask = member(batch, "attention_mask")
     return mask if isinstance(mask, Tensor) and mask.ndim in (2, 3) else None
 
 

@@ -1,4 +1,8 @@
-"""JSON Lines, and JSON with a list of rows. Only one row is in memory at a time."""
+"""JSON Lines, and JSON with a list of rows. Only one row is in memory at a time.
+
+json parses each row, and this only finds where rows begin. ijson would refuse the NaN that Python
+writes, turn half an emoji into "?" without a word, and give no line numbers.
+"""
 
 import json
 import re

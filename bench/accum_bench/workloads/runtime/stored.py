@@ -18,7 +18,8 @@ from accum_bench.workloads.runtime.base import placed
 from accum_bench.workloads.snapshot import attention_mask_of, counts_by_row
 from accum_impls import Objective, WholeBatchObjective
 from accum_impls._batches.rows import row_count, take_rows
-from accum_impls.verify._model.copies import copy_of, copy_of_batch, tensors_in
+from accum_impls._containers import tensors_in
+from accum_impls.verify._model.copies import copy_of, copy_of_batch
 from accum_impls.verify._model.float64 import counting_in_float64, widened
 from accum_impls.verify._model.interception import Interception
 from accum_impls.verify._model.randomness import switch_off_dropout, without_dropout
