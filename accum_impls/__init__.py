@@ -1,6 +1,9 @@
 """Gradient accumulation that goes into a training loop. Needs only torch."""
 
-from accum_impls import verify
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from accum_impls._batches.splitting import split, split_by_tokens, windows
 from accum_impls._core.fp32_sums import with_fp32_sums
 from accum_impls._core.oom import with_oom_backoff
@@ -13,6 +16,9 @@ from accum_impls.strategies.loss_scaled import loss_scaled
 from accum_impls.strategies.naive import naive
 from accum_impls.strategies.no_sync import no_sync
 from accum_impls.strategies.token_normalized import token_normalized
+
+if TYPE_CHECKING:
+    from accum_impls import verify
 
 __all__ = [
     "Objective",
@@ -33,3 +39,9 @@ __all__ = [
     "with_fp32_sums",
     "with_oom_backoff",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "verify":  # a training loop should not wait for it to load
+        return import_module(f"{__name__}.verify")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,8 +6,7 @@ from typing import get_args
 import torch
 
 from accum_impls.verify._cases import search
-from accum_impls.verify._cases.case import read_case
-from accum_impls.verify._cases.generators import Scope
+from accum_impls.verify._cases.case import Scope, read_case
 from accum_impls.verify._cases.runner import run_case
 from accum_impls.verify._errors import UnusableError
 from accum_impls.verify._precision import Precision

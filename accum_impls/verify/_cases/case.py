@@ -147,3 +147,16 @@ def _is_valid(case: Case) -> bool:
 def _changed(value: Any, default: Any) -> dict[str, Any]:
     usual = asdict(default)
     return {name: each for name, each in asdict(value).items() if each != usual[name]}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a strategy is asked to cope with."""
+
+    precisions: tuple[Precision, ...] = ("fp32",)
+    ranks: int = 1
+    several_terms: bool = False
+    uneven_ranks: bool = False
+
+
+MANY_MICRO_BATCHES = 67

@@ -3,8 +3,13 @@
 from dataclasses import replace
 from itertools import cycle
 
-from accum_impls.verify._cases.case import Case, Window, with_many_targets
-from accum_impls.verify._cases.generators import MANY_MICRO_BATCHES, Scope
+from accum_impls.verify._cases.case import (
+    MANY_MICRO_BATCHES,
+    Case,
+    Scope,
+    Window,
+    with_many_targets,
+)
 from accum_impls.verify._cases.losses import TWO_TERMS
 from accum_impls.verify._cases.toy_model import Architecture
 

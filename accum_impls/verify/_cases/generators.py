@@ -1,12 +1,14 @@
 """Hypothesis strategies for cases. The simplest choice comes first in each, for shrinking."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hypothesis import strategies as st
 
 from accum_impls.verify._cases.case import (
+    MANY_MICRO_BATCHES,
     Case,
     MicroBatch,
+    Scope,
     Window,
     rows_of,
     targets_in,
@@ -14,21 +16,9 @@ from accum_impls.verify._cases.case import (
 )
 from accum_impls.verify._cases.losses import SINGLE_TERM_FORMS, TWO_TERMS
 from accum_impls.verify._cases.toy_model import BLOCKS, Architecture
-from accum_impls.verify._precision import Precision
 
-MANY_MICRO_BATCHES = 67
 _MOST_DRAWN = 32
 _LEAST_SHARE_OF_TARGETS = 0.25  # or many targets would need too many positions
-
-
-@dataclass(frozen=True)
-class Scope:
-    """What a strategy is asked to cope with."""
-
-    precisions: tuple[Precision, ...] = ("fp32",)
-    ranks: int = 1
-    several_terms: bool = False
-    uneven_ranks: bool = False
 
 
 architectures = st.builds(

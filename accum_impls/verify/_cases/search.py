@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-import hypothesis
-from hypothesis import HealthCheck, Phase, Verbosity
-
-from accum_impls.verify._cases.case import Case, in_two_rows, with_rows_joined
+from accum_impls.verify._cases.case import (
+    MANY_MICRO_BATCHES,
+    Case,
+    Scope,
+    in_two_rows,
+    with_rows_joined,
+)
 from accum_impls.verify._cases.fixed_cases import fixed_cases, well_conditioned
-from accum_impls.verify._cases.generators import MANY_MICRO_BATCHES, Scope, cases
 from accum_impls.verify._cases.runner import Runner
 from accum_impls.verify._errors import StrategyRaisedError
 from accum_impls.verify._verdict import Verdict
@@ -58,12 +60,12 @@ def search(run: Runner, scope: Scope, examples: int, seed: int) -> Outcome:
             raise StrategyRaisedError(verdict.explanation)
         smallest = case
         if _can_go_on(verdict, scope):
-            alike = _hunt(run, scope, verdicts, examples, seed, _symptom(verdict))
+            alike = _failing_cases(run, scope, verdicts, examples, seed, _symptom(verdict))
             smallest = min([case, *alike], key=lambda each: each.size)
             if scope.ranks == 1 and smallest.size[0] > 2:  # hypothesis can get stuck on the way
                 smallest = next(_failing_like(verdict, run, in_two_rows(case)), smallest)
         return Outcome(verdict, len(verdicts), case, smallest)
-    failing = _hunt(run, scope, verdicts, examples, seed)
+    failing = _failing_cases(run, scope, verdicts, examples, seed)
     if not failing:
         return Outcome(_summary(list(verdicts.values())), len(verdicts))
     smallest = min(failing, key=lambda each: each.size)
@@ -85,7 +87,7 @@ def _failing_like(verdict: Verdict, run: Runner, candidates: list[Case]) -> Iter
             yield case
 
 
-def _hunt(
+def _failing_cases(
     run: Runner,
     scope: Scope,
     verdicts: dict[Case, Verdict],
@@ -94,6 +96,12 @@ def _hunt(
     symptom: str | None = None,
 ) -> list[Case]:
     """The cases that fail like the first one, in the order found. Adds to `verdicts`."""
+    # Only here, since a survey's worker loads this module in environments without hypothesis.
+    import hypothesis
+    from hypothesis import HealthCheck, Phase, Verbosity
+
+    from accum_impls.verify._cases.generators import cases
+
     failing: dict[Case, None] = {}
     tries_left = _MOST_TRIES_TO_SHRINK
 

@@ -10,7 +10,7 @@ from accum_bench.audit.analysis.conclusion import Conclusion
 from accum_bench.audit.analysis.records import Step
 from accum_bench.audit.analysis.step_pairs import Pair
 from accum_bench.audit.guard.kinds import Guard
-from accum_impls.verify._verdict import percent
+from accum_impls.bench_api import percent
 
 _MOST_STEPS_SHOWN = 12
 _FIRST_SHOWN = 3

@@ -9,7 +9,7 @@ from accum_bench.audit.analysis.records import Run, read_run
 from accum_bench.audit.options import Split
 from accum_bench.audit.runner import Runner
 from accum_bench.errors import InputError
-from accum_impls.verify._precision import Precision
+from accum_impls.bench_api import Precision
 
 _ROW_ORDERS = ("interleaved", "in_turn", "contiguous")
 _WIDTHS = {"fp32": "float32", "fp64": "float64", "bf16": "own"}

@@ -6,8 +6,7 @@ from dataclasses import replace
 from accum_bench.audit.analysis.conclusion import Conclusion, passed
 from accum_bench.audit.attempt import Attempt
 from accum_bench.audit.runner import ScriptError
-from accum_impls.verify._faults import Finding
-from accum_impls.verify._verdict import verdict_of
+from accum_impls.bench_api import Finding, verdict_of
 
 _KEPT_WINDOWS = 2  # full ones, before the last
 

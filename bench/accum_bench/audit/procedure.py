@@ -7,9 +7,7 @@ from accum_bench.audit.analysis.conclusion import Conclusion
 from accum_bench.audit.attempt import Attempt
 from accum_bench.audit.last_window import with_last_window
 from accum_bench.audit.runner import WIDENED, BatchTooLargeError, CrashError, Runner
-from accum_impls.verify._faults import Finding
-from accum_impls.verify._policy import judge_logic, judge_two_runs
-from accum_impls.verify._verdict import percent, verdict_of
+from accum_impls.bench_api import Finding, judge_logic, judge_two_runs, percent, verdict_of
 
 _PATTERNLESS = ("unexplained", "batch_coupled")
 # A ReLU or a router that rounds the other way moves a parameter's gradient by less than this.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from accum_bench.data.rows import Row
-from accum_impls._objective import IGNORE_INDEX
+from accum_impls.bench_api import IGNORE_INDEX
 
 Batch = dict[str, Tensor]
 

@@ -12,7 +12,7 @@ from accum_bench.report.phrases import MIB
 from accum_bench.results.schema import Ceiling, EpochCheck, EpochTiming, Failure
 from accum_bench.results.statistics import estimate, speed_up
 from accum_bench.results.store import Results
-from accum_impls.verify._policy import judge_in_fp32
+from accum_impls.bench_api import judge_in_fp32
 
 _INTERVALS = ["step_ms", "tokens_per_s", "speed_ratio"]
 CSV_COLUMNS = [

@@ -25,12 +25,16 @@ from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.results.schema import Ceiling, Configuration, EpochCheck, EpochTiming, Precision
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
 from accum_bench.workloads.runtime.text import TextWork
-from accum_impls.verify._comparison import Distance, distance
-from accum_impls.verify._diagnosis.evidence import is_reweighted
-from accum_impls.verify._model.float64 import float64_copy
-from accum_impls.verify._oracle import in_parts, oracle_of
-from accum_impls.verify._policy import tolerance_used
-from accum_impls.verify._sketch import sketch
+from accum_impls.bench_api import (
+    Distance,
+    distance,
+    float64_copy,
+    in_parts,
+    is_reweighted,
+    oracle_of,
+    sketch,
+    tolerance_used,
+)
 
 _PADDING = 0  # the id that collate() pads with
 _WARM_UP_TOKENS = 64

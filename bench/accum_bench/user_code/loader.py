@@ -13,9 +13,7 @@ from typing import Any
 import torch
 
 from accum_bench.errors import InputError, unknown
-from accum_impls.verify._errors import UnusableError, quote
-from accum_impls.verify._model.randomness import reseed
-from accum_impls.verify._signatures import Strategy, require_signature
+from accum_impls.bench_api import Strategy, UnusableError, quote, require_signature, reseed
 
 FILE_PREFIX = "_users_file_"
 

@@ -62,11 +62,7 @@ def verify_strategy(options: VerifyOptions) -> ExitStatus:
 
 def _outcome(options: VerifyOptions) -> tuple[Any, str]:
     from accum_bench.verify.runner import load_strategy, runner_for
-    from accum_impls.verify._cases import search
-    from accum_impls.verify._cases.case import read_case
-    from accum_impls.verify._cases.generators import Scope
-    from accum_impls.verify._errors import UnusableError
-    from accum_impls.verify._precision import Precision
+    from accum_impls.bench_api import Precision, Scope, UnusableError, read_case, replay, search
 
     precisions: Any = tuple(dict.fromkeys(options.precisions))
     for name in precisions:
@@ -83,10 +79,10 @@ def _outcome(options: VerifyOptions) -> tuple[Any, str]:
         load_strategy(options.strategy)
         with runner_for(options.strategy, ranks, device, options.parallel, options.timeout) as run:
             if case:
-                return search.replay(run, case), device
+                return replay(run, case), device
             scope = Scope(precisions, ranks, options.several_terms, options.uneven_ranks)
             examples = options.examples or (_EXAMPLES if ranks == 1 else _EXAMPLES_ON_RANKS)
-            return search.search(run, scope, examples, options.seed), device
+            return search(run, scope, examples, options.seed), device
     except UnusableError as error:
         needs_ranks = any(word in str(error) for word in ("process group", "no_sync"))
         hint = " If it needs DDP, add --ranks 2." * (needs_ranks and options.ranks == 1)

@@ -14,11 +14,8 @@ from accum_bench.process.calls import CallFailedError
 from accum_bench.process.rank_pool import RankPool
 from accum_bench.process.supervisor import LEAST_SET_UP_S
 from accum_bench.user_code.loader import load_own_strategy
-from accum_impls.verify._cases.case import Case
-from accum_impls.verify._cases.runner import Runner, run_case
-from accum_impls.verify._faults import Finding
-from accum_impls.verify._signatures import Strategy
-from accum_impls.verify._verdict import Verdict, verdict_of
+from accum_impls.bench_api import Case, Finding, Runner, Strategy, run_case, verdict_of
+from accum_impls.verify import Verdict
 
 # NCCL's watchdog ends a rank that waits too long, and gloo one that gets another collective.
 _OUT_OF_STEP = re.compile(r"Watchdog caught|collective.*timeout|EnforceNotMet|preamble", re.I)

@@ -12,8 +12,7 @@ from accum_bench.suites.suite import BuiltinModel
 from accum_bench.user_code.loader import load_function
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import Objective, WholeBatchObjective
-from accum_impls.verify._errors import quote
-from accum_impls.verify._model.randomness import reseed
+from accum_impls.bench_api import quote, reseed
 
 _DUE = "It has to return (model, batches, objective)."
 

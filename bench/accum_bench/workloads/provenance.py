@@ -14,7 +14,7 @@ from accum_bench.results import digests
 from accum_bench.results.schema import Source
 from accum_bench.results.sources import Sources, package_probes
 from accum_bench.workloads.recipe import RANDOM_PARTS, Recipe, StoredRecipe
-from accum_impls._containers import attributes_of
+from accum_impls.bench_api import attributes_of
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "*.bin", "*.index.json")
 _DEPTH = 10

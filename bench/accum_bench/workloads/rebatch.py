@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from accum_bench.errors import InputError
-from accum_impls._batches.rows import map_fields, row_count, take_rows
+from accum_impls.bench_api import map_fields, row_count, take_rows
 
 
 def windows_from(batches: Any, rows: int, wanted: int) -> tuple[list[Any], int]:

@@ -16,9 +16,7 @@ from accum_bench.workloads.rebatch import windows_from
 from accum_bench.workloads.recipe import StoredRecipe, TextRecipe
 from accum_bench.workloads.tasks import BUILT_IN
 from accum_impls import Objective, split
-from accum_impls._containers import member, tensors_in
-from accum_impls.verify._errors import quote
-from accum_impls.verify._signatures import counts_in
+from accum_impls.bench_api import counts_in, member, quote, tensors_in
 
 Windows = dict[int, list[Any]]  # for each batch size
 

@@ -18,8 +18,8 @@ import hypothesis
 
 from accum_bench.process.machine import usable_cores
 from accum_bench.process.rank_pool import RankPool
-from accum_impls.verify._cases.case import Case
-from accum_impls.verify._cases.generators import Scope, cases
+from accum_impls.verify._cases.case import Case, Scope
+from accum_impls.verify._cases.generators import cases
 from accum_impls.verify._precision import Precision
 from studies.calibration.catalogue import CORRECT, CORRECT_THROUGH_CHECK, FAULTY, Specimen
 from studies.calibration.footprint import measure_footprint

@@ -14,8 +14,8 @@ from accum_bench.process.rank_pool import RankPool
 from accum_bench.process.supervisor import LEAST_SET_UP_S
 from accum_bench.verify.runner import prepare, run_on_ranks
 from accum_impls import Objective, causal_lm, fused, split, token_normalized
+from accum_impls.verify._cases.case import Scope
 from accum_impls.verify._cases.fixed_cases import fixed_cases
-from accum_impls.verify._cases.generators import Scope
 from accum_impls.verify._cases.runner import shard
 from accum_impls.verify._cases.toy_model import ToyLM, make_batch
 from studies.calibration import loops, specimens

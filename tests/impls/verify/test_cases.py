@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 
 from accum_impls import loss_scaled, naive, token_normalized, verify
-from accum_impls.verify._cases.case import Case, read_case
+from accum_impls.verify._cases.case import Case, Scope, read_case
 from accum_impls.verify._cases.fixed_cases import fixed_cases, ragged
-from accum_impls.verify._cases.generators import Scope, cases
+from accum_impls.verify._cases.generators import cases
 from accum_impls.verify._faults import FIXES
 from studies.calibration import loops, specimens
 from studies.calibration.catalogue import CORRECT, CORRECT_THROUGH_CHECK, FAULTY
@@ -79,7 +79,7 @@ def test_a_failure_is_shrunk_and_can_be_replayed(strategy):
 
 
 def test_two_rows_are_found_also_where_hypothesis_finds_nothing(monkeypatch):
-    monkeypatch.setattr("accum_impls.verify._cases.search._hunt", lambda *args: [])
+    monkeypatch.setattr("accum_impls.verify._cases.search._failing_cases", lambda *args: [])
     code = ast.literal_eval(failure_of(loss_scaled).rpartition("replay=")[2].removesuffix(")"))
     assert read_case(code).size[0] == 2
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from accum_impls.verify._faults import FIXES
-from accum_impls.verify._verdict import Verdict
+from accum_impls.bench_api import FIXES
+from accum_impls.verify import Verdict
 
 _OF_WEIGHTS = (
     *("mean_of_means", "not_divided", "divided_twice", "miscounted_denominator"),

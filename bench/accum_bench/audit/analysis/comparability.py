@@ -4,9 +4,7 @@ from accum_bench.audit.analysis import mismatch, moving_state
 from accum_bench.audit.analysis.pieces import SUMS_AGREE
 from accum_bench.audit.analysis.records import Step, whole
 from accum_bench.audit.analysis.step_pairs import Pair
-from accum_impls.verify._diagnosis.evidence import same
-from accum_impls.verify._faults import Finding
-from accum_impls.verify._verdict import percent
+from accum_impls.bench_api import Finding, percent, same
 
 _SAME_WEIGHTS = 1e-5
 

@@ -13,9 +13,8 @@ from accum_bench.audit.analysis.hidden_faults import hidden_by_clipping
 from accum_bench.audit.analysis.records import Run, Step
 from accum_bench.audit.analysis.step_pairs import Pair
 from accum_bench.audit.analysis.traversal import Traversal
-from accum_impls.verify._faults import Finding
-from accum_impls.verify._precision import Precision
-from accum_impls.verify._verdict import Verdict, percent, verdict_of
+from accum_impls.bench_api import Finding, Precision, percent, verdict_of
+from accum_impls.verify import Verdict
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 from accum_bench.audit.analysis.step_pairs import Pair
 from accum_bench.audit.analysis.term_matches import Match, matches_of, titles_of
 from accum_bench.audit.analysis.term_weights import OWN_COUNT
-from accum_impls.verify._diagnosis.evidence import over
-from accum_impls.verify._faults import Finding
+from accum_impls.bench_api import Finding, over
 
 
 def coupled_term(pair: Pair) -> Finding | None:

@@ -8,7 +8,7 @@ from itertools import combinations
 from accum_bench.audit.analysis.records import Step
 from accum_bench.audit.analysis.step_pairs import Pair
 from accum_bench.audit.analysis.terms import Part, Series, is_near, series_of
-from accum_impls.verify._faults import Finding
+from accum_impls.bench_api import Finding
 
 _MOST_DIVISORS = 8
 _FARTHEST_COUNT = 50  # times the right one, or as many times less

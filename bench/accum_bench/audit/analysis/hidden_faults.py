@@ -3,8 +3,7 @@
 import math
 
 from accum_bench.audit.analysis.step_pairs import TOLERANCE, Pair
-from accum_impls.verify._diagnosis.evidence import multiple, same
-from accum_impls.verify._faults import Finding
+from accum_impls.bench_api import Finding, multiple, same
 
 
 def hidden_by_clipping(pairs: list[Pair]) -> tuple[Finding, float] | None:

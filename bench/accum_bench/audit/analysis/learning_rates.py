@@ -7,7 +7,7 @@ from torch import Tensor
 
 from accum_bench.audit.analysis.records import Rates, Run
 from accum_bench.audit.analysis.step_pairs import Pair
-from accum_impls.verify._faults import Finding
+from accum_impls.bench_api import Finding
 
 # Of the rate's change since it last turned. A schedule in the wrong unit is off by a half or more,
 # and one whose length was rounded the other way by less.

@@ -14,8 +14,7 @@ from accum_bench.audit.analysis.records import Step, whole
 from accum_bench.audit.analysis.step_pairs import TOLERANCE, Pair
 from accum_bench.audit.analysis.term_matches import matches_of
 from accum_bench.audit.analysis.weight_fit import name_weights
-from accum_impls.verify._diagnosis.evidence import multiple
-from accum_impls.verify._faults import FIXES, Finding
+from accum_impls.bench_api import FIXES, Finding, multiple
 
 NO_WEIGHTING = "No weighting of the micro-batches gives the reference's gradient"
 _BATCH_NORM = "BatchNorm normalises each micro-batch with its own statistics."

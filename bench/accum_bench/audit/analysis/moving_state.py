@@ -7,8 +7,7 @@ import torch
 
 from accum_bench.audit.analysis.records import Step, whole
 from accum_bench.audit.analysis.step_pairs import Pair
-from accum_impls.verify._diagnosis.evidence import multiple
-from accum_impls.verify._faults import FIXES, Finding
+from accum_impls.bench_api import FIXES, Finding, multiple
 
 # Both runs have the same weights bit for bit, and so have their averages.
 _SAME = {"weights": 5e-7, "buffer": 1e-4, "tensor": 1e-4, "number": 1e-4}

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from accum_bench.audit.analysis.records import Pass, Step, Term, whole
-from accum_impls.verify._diagnosis.clipping import clip_norm
-from accum_impls.verify._diagnosis.evidence import Column, least_squares, multiple, same
-from accum_impls.verify._sketch import BUCKETS
+from accum_impls.bench_api import BUCKETS, Column, clip_norm, least_squares, multiple, same
 
 # Sums of the same numbers in another order, after a GPU's reductions and a sketch.
 SUMS_AGREE = 1e-4

@@ -12,8 +12,7 @@ from torch import Tensor
 from accum_bench.audit.options import Split
 from accum_bench.audit.probe.settings import SUMMARY
 from accum_bench.audit.runner import Finished
-from accum_impls._loss_graph.term_weights import Reading
-from accum_impls.verify._diagnosis.evidence import same
+from accum_impls.bench_api import Reading, same
 
 Rates = list[float | None]
 

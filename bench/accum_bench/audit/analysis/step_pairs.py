@@ -8,9 +8,7 @@ from torch import Tensor
 
 from accum_bench.audit.analysis.records import Step
 from accum_bench.audit.analysis.samples import same_samples, same_targets
-from accum_impls.verify._comparison import Comparison, compare
-from accum_impls.verify._policy import noise_in, tolerance_between_runs
-from accum_impls.verify._precision import Precision
+from accum_impls.bench_api import Comparison, Precision, compare, noise_in, tolerance_between_runs
 
 # Within this no cause can be named in fp32. The policy says whether float64 has to look further.
 TOLERANCE = noise_in("fp32")

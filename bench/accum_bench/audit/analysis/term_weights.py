@@ -10,8 +10,7 @@ from accum_bench.audit.analysis.step_pairs import Pair
 from accum_bench.audit.analysis.term_matches import Match, matches_of, titles_of
 from accum_bench.audit.analysis.terms import is_near
 from accum_bench.audit.analysis.weight_fit import name_weights
-from accum_impls.verify._diagnosis.evidence import over
-from accum_impls.verify._faults import FIXES, Finding, Weight
+from accum_impls.bench_api import FIXES, Finding, Weight, over
 
 _WEIGHTS_AGREE = 2e-5
 _VAGUE = ("unexplained", "wrong_scale", "miscounted_denominator", "gradients_lost")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from accum_bench.audit.analysis.pieces import SUMS_AGREE
 from accum_bench.audit.analysis.records import Step, Term, whole
-from accum_impls.verify._diagnosis.evidence import multiple, over
+from accum_impls.bench_api import multiple, over
 
 _LONGEST_LINE = 70
 

@@ -8,8 +8,8 @@ from accum_bench.audit.analysis import comparability, mismatch, moving_state, wi
 from accum_bench.audit.analysis.records import Run, Step
 from accum_bench.audit.analysis.step_pairs import Pair
 from accum_bench.audit.analysis.window_lengths import Parting
-from accum_impls.verify._faults import Finding
-from accum_impls.verify._verdict import Verdict, verdict_of
+from accum_impls.bench_api import Finding, verdict_of
+from accum_impls.verify import Verdict
 
 
 class Traversal:

@@ -6,8 +6,7 @@ from dataclasses import replace
 from accum_bench.audit.analysis import learning_rates
 from accum_bench.audit.analysis.records import Run, Share, Step, whole
 from accum_bench.audit.analysis.step_pairs import TOLERANCE, Pair
-from accum_impls.verify._diagnosis.evidence import over
-from accum_impls.verify._faults import Finding
+from accum_impls.bench_api import Finding, over
 
 _SGD = "torch.optim.sgd.SGD"
 _HARMLESS_LIMIT = 1000  # times the gradient's norm: such a call only logs it

@@ -8,12 +8,19 @@ import torch
 
 from accum_bench.audit.analysis.pieces import Piece, padded
 from accum_bench.audit.analysis.records import Step
-from accum_impls.verify._diagnosis import formulas
-from accum_impls.verify._diagnosis.evidence import Column, combine, over, table
-from accum_impls.verify._diagnosis.fit import Sample, name_weighting
-from accum_impls.verify._diagnosis.formulas import Weighting
-from accum_impls.verify._faults import Finding
-from accum_impls.verify._sketch import BUCKETS
+from accum_impls.bench_api import (
+    BUCKETS,
+    EXACT,
+    Column,
+    Finding,
+    Sample,
+    Weighting,
+    combine,
+    name_weighting,
+    over,
+    table,
+    with_fixed_k,
+)
 
 _OF_RANKS = ("world_size_factor", "per_rank_denominator")
 _OF_K = ("not_divided", "divided_twice")
@@ -70,10 +77,10 @@ def _by_formula(
     sample: Sample, step: Step, is_right_on_one_rank: Callable[[], bool]
 ) -> Finding | None:
     full, k = step.split.accum_steps, sum(column.rank == 0 for column in sample.columns)
-    short = [formulas.with_fixed_k(full, k, of_means=each) for each in (False, True)]
+    short = [with_fixed_k(full, k, of_means=each) for each in (False, True)]
     fitting: list[Weighting] = [
         each
-        for each in (*short * (k < full), *formulas.EXACT)
+        for each in (*short * (k < full), *EXACT)
         if (k > 1 or each.cause not in _OF_K) and sample.fits(sample.weights_under(each))
     ]
     causes = {each.cause for each in fitting}

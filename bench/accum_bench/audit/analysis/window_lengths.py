@@ -7,7 +7,7 @@ from accum_bench.audit.analysis.records import Epoch, Step
 from accum_bench.audit.analysis.samples import same_samples
 from accum_bench.audit.analysis.step_pairs import Pair
 from accum_bench.audit.analysis.terms import Series, is_near, series_of
-from accum_impls.verify._faults import Finding
+from accum_impls.bench_api import Finding
 
 STEP_ON_IT = "Also step after the epoch's last micro-batch, and divide by what that window holds."
 

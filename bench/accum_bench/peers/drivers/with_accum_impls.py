@@ -2,7 +2,7 @@
 
 from accum_bench.peers.drivers.epoch import Epoch
 from accum_impls import causal_lm, fused, split_by_tokens, token_normalized, windows
-from accum_impls.verify._precision import autocast
+from accum_impls.bench_api import autocast
 
 
 def train(epoch: Epoch, cut: bool = False, in_place: bool = False, head: bool = False) -> None:

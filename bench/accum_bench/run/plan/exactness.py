@@ -9,7 +9,7 @@ from accum_bench.results.schema import LogicCheck, OracleNote, Record
 from accum_bench.run.job import Task
 from accum_bench.run.plan.measurements import LaunchFailedError, Measurer
 from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
-from accum_impls.verify._policy import judge_logic
+from accum_impls.bench_api import judge_logic
 
 _WHOLE, _EVEN, _UNEVEN = _SHAPES = [(4, 4), (4, 2), (5, 2)]  # batch and micro-batch
 

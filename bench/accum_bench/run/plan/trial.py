@@ -19,14 +19,19 @@ from accum_bench.workloads.recipe import Counts, Recipe, TextRecipe, most_ragged
 from accum_bench.workloads.runtime.base import Work, placed
 from accum_bench.workloads.runtime.stored import StoredWork
 from accum_bench.workloads.runtime.text import TextWork
-from accum_impls.verify._comparison import compare
-from accum_impls.verify._diagnosis.evidence import Column
-from accum_impls.verify._diagnosis.fit import Sample, name_weighting
-from accum_impls.verify._model.float64 import float64_copy
-from accum_impls.verify._oracle import oracle_of
-from accum_impls.verify._policy import judge_logic, worst_error
-from accum_impls.verify._precision import Gradient, gradient_of
-from accum_impls.verify._sketch import sketch
+from accum_impls.bench_api import (
+    Column,
+    Gradient,
+    Sample,
+    compare,
+    float64_copy,
+    gradient_of,
+    judge_logic,
+    name_weighting,
+    oracle_of,
+    sketch,
+    worst_error,
+)
 
 _CPU = torch.device("cpu")
 # A framework's arithmetic is the same beyond these, and float64 on a CPU is slow.

@@ -26,7 +26,7 @@ from accum_bench.report.plots import STYLE, Plot
 from accum_bench.results.schema import SHARDED, SkewPoint
 from accum_bench.results.store import Results
 from accum_bench.run.report.summary import SCENARIO
-from accum_impls.verify._policy import EXACT_IN_FLOAT64
+from accum_impls.bench_api import EXACT_IN_FLOAT64
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Strategies that often share
 # a point have markers of different sizes, so that none hides another.

@@ -23,7 +23,7 @@ from accum_bench.results.schema import (
 )
 from accum_bench.results.statistics import estimate
 from accum_bench.results.store import Results
-from accum_impls.verify._policy import judge_logic, judge_rounding
+from accum_impls.bench_api import judge_logic, judge_rounding
 
 # Configurations that agree on these did the same work, and can be compared.
 SCENARIO = ["workload", "device", "precision", "batch"]

@@ -19,7 +19,7 @@ from accum_bench.run.job import Job, Progress, Task
 from accum_bench.run.worker import checks, link, measurements, skew
 from accum_bench.run.worker.context import Context
 from accum_bench.user_code.inputs import Recorder, recorded
-from accum_impls.verify._errors import quote
+from accum_impls.bench_api import quote
 
 _STAGES: dict[Stage, Callable[[Context, Task], list[Record]]] = {
     "link": link.measure_link,

@@ -10,10 +10,7 @@ from accum_bench.run.job import Task
 from accum_bench.run.worker.context import Context
 from accum_bench.workloads.runtime.base import placed
 from accum_impls import Objective
-from accum_impls.verify._comparison import Distance, distance
-from accum_impls.verify._oracle import in_parts
-from accum_impls.verify._precision import Gradient
-from accum_impls.verify._signatures import counts_in, sums_in
+from accum_impls.bench_api import Distance, Gradient, counts_in, distance, in_parts, sums_in
 
 
 def on_the_same_micro_batches(context: Context, task: Task, oracle: Gradient) -> Distance | None:

@@ -15,11 +15,23 @@ from accum_bench.results.schema import LogicCheck, Notice, OracleNote, Record, R
 from accum_bench.run.job import Task
 from accum_bench.run.worker.baseline import on_the_same_micro_batches
 from accum_bench.run.worker.context import Context
-from accum_impls.verify import _policy
-from accum_impls.verify._comparison import Distance, compare, distance
-from accum_impls.verify._model.float64 import Widening, recomputing
-from accum_impls.verify._oracle import full_batch, oracle_of
-from accum_impls.verify._precision import UNIT_ROUNDOFF, Gradient, coarsest, gradient_left_by
+from accum_impls.bench_api import (
+    UNIT_ROUNDOFF,
+    Distance,
+    Gradient,
+    Widening,
+    coarsest,
+    compare,
+    distance,
+    full_batch,
+    gradient_left_by,
+    is_usable,
+    judge_logic,
+    oracle_of,
+    recomputing,
+    tolerance_used,
+    worst_error,
+)
 
 _same = partial(math.isclose, rel_tol=1e-11)
 
@@ -83,7 +95,7 @@ def check_logic(context: Context, task: Task) -> list[Record]:
     narrower = context.gather(widening.narrower_than(context.model.parameters()))[0]
     if narrower and _passes(check):  # a user's strategy may round more than the weights do
         rounded, _ = _logic_of(context, task, oracle, Widening(narrower))
-        is_wrong = _policy.judge_logic(rounded.error, rounded.worst_error).verdict == "fail"
+        is_wrong = judge_logic(rounded.error, rounded.worst_error).verdict == "fail"
         check = rounded if is_wrong else check
     if _passes(check):
         context.exact[task.configuration] = own
@@ -106,13 +118,13 @@ def _logic_of(
     check = LogicCheck(
         configuration=task.configuration,
         error=max(each.error for each in comparisons),
-        worst_error=max(map(_policy.worst_error, comparisons)),
+        worst_error=max(map(worst_error, comparisons)),
     )
     return check, own.distance
 
 
 def _passes(check: LogicCheck) -> bool:
-    return _policy.judge_logic(check.error, check.worst_error).verdict == "pass"
+    return judge_logic(check.error, check.worst_error).verdict == "pass"
 
 
 def check_rounding(context: Context, task: Task) -> list[Record]:
@@ -137,7 +149,7 @@ def check_rounding(context: Context, task: Task) -> list[Record]:
             baseline = Distance(**json.loads(_baseline_path(context, task).read_text()))
             baseline_error = baseline.relative
             known = context.exact.get(task.configuration)
-            used = max(context.gather(_policy.tolerance_used(observed, baseline, precision, known)))
+            used = max(context.gather(tolerance_used(observed, baseline, precision, known)))
             # Mixed precision of a strategy's own has no baseline here.
             is_as_asked = (
                 UNIT_ROUNDOFF[context.gather(coarsest(dtypes))[0]] <= UNIT_ROUNDOFF[precision]
@@ -145,8 +157,8 @@ def check_rounding(context: Context, task: Task) -> list[Record]:
             if used > 1 and is_as_asked and task.configuration in context.exact:
                 del gradient
                 second = on_the_same_micro_batches(context, task, oracle)
-            if second is not None and _policy.is_usable(second.relative):
-                again = _policy.tolerance_used(observed, second, precision, known)
+            if second is not None and is_usable(second.relative):
+                again = tolerance_used(observed, second, precision, known)
                 used = min(used, max(context.gather(again)))
     return [
         RoundingCheck(

@@ -21,10 +21,7 @@ from accum_bench.workloads.recipe import TextRecipe
 from accum_bench.workloads.runtime.base import Work
 from accum_bench.workloads.runtime.stored import StoredWork
 from accum_bench.workloads.runtime.text import TextWork
-from accum_impls.verify._comparison import Distance
-from accum_impls.verify._model.float64 import float64_copy
-from accum_impls.verify._model.tensor_hooks import refuse_shared_state
-from accum_impls.verify._precision import Precision
+from accum_impls.bench_api import Distance, Precision, float64_copy, refuse_shared_state
 
 Value = TypeVar("Value")
 

@@ -14,7 +14,7 @@ from accum_bench.measure.yardstick import yardstick
 from accum_bench.results.schema import Memory, Record, Timing
 from accum_bench.run.job import Task
 from accum_bench.run.worker.context import Context
-from accum_impls._containers import tensors_in
+from accum_impls.bench_api import tensors_in
 
 Reading = TypeVar("Reading")
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from accum_bench.results.schema import Parallel
-from accum_impls.verify._model.float64 import repeated_blocks
+from accum_impls.bench_api import repeated_blocks
 
 
 def parallelize(model: nn.Module, parallel: Parallel, nodes: int) -> nn.Module:

@@ -5,10 +5,7 @@ from contextlib import nullcontext
 import torch
 
 from accum_bench.workloads.runtime.base import Work
-from accum_impls.verify._diagnosis.evidence import same
-from accum_impls.verify._model.float64 import recomputing
-from accum_impls.verify._oracle import full_batch
-from accum_impls.verify._sketch import sketch
+from accum_impls.bench_api import full_batch, recomputing, same, sketch
 
 _SAME = 1e-5  # some kernels add up in a different order each time
 

@@ -9,9 +9,7 @@ from accum_bench.run.job import Task
 from accum_bench.run.worker.context import Context
 from accum_bench.run.worker.strategies import ConfiguredStrategy
 from accum_bench.workloads.runtime.text import TextWork
-from accum_impls.verify._comparison import distance
-from accum_impls.verify._oracle import oracle_of
-from accum_impls.verify._precision import gradient_left_by
+from accum_impls.bench_api import distance, gradient_left_by, oracle_of
 
 _PROMPT_TOKENS = 8
 _MOST_TARGETS = 32

@@ -16,14 +16,17 @@ from accum_bench.user_code.loader import load_own_strategy
 from accum_bench.workloads.runtime.base import Work, placed
 from accum_bench.workloads.runtime.text import TextWork
 from accum_impls import Objective, WholeBatchObjective, WindowResult
-from accum_impls._core.terms import mean_loss
-from accum_impls._core.window import Window
-from accum_impls._torch import uncompiled
-from accum_impls.verify._model.float64 import Widening
-from accum_impls.verify._model.interception import Interception
-from accum_impls.verify._model.randomness import without_dropout
-from accum_impls.verify._precision import Precision, autocast
-from accum_impls.verify._signatures import takes_scaler
+from accum_impls.bench_api import (
+    Interception,
+    Precision,
+    Widening,
+    Window,
+    autocast,
+    mean_loss,
+    takes_scaler,
+    uncompiled,
+    without_dropout,
+)
 
 
 def undivided(

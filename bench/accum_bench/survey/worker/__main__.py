@@ -20,7 +20,7 @@ from accum_bench.survey.catalogue import SCENARIOS
 from accum_bench.survey.worker.cells import Cell, Fields, account_for_rows, driver_of
 from accum_bench.survey.worker.observation import FrameworkError, side_group
 from accum_bench.survey.worker.reference import Reference
-from accum_impls.verify._errors import quote
+from accum_impls.bench_api import quote
 
 
 def main(folder: Path) -> None:

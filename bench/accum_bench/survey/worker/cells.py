@@ -14,9 +14,7 @@ from accum_bench.survey import catalogue
 from accum_bench.survey.worker.observation import Driver, FrameworkError, observe, rows_in
 from accum_bench.survey.worker.reference import Reference
 from accum_bench.survey.worker.verdict import columns_of, measure, name_cause
-from accum_impls.verify._diagnosis.evidence import least_squares
-from accum_impls.verify._policy import is_usable_in_fp32
-from accum_impls.verify._sketch import sketch
+from accum_impls.bench_api import is_usable_in_fp32, least_squares, sketch
 
 Fields = dict[str, Any]
 

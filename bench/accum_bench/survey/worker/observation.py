@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accum_bench.frameworks.harness import RANKS, Batch, Run, Witness
-from accum_impls.verify._errors import quote
+from accum_impls.bench_api import quote
 
 Driver = Callable[..., Batch]
 Window = list[list[list[int]]]  # for each rank and micro-batch, the numbers of its rows

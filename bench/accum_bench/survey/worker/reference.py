@@ -11,10 +11,7 @@ from torch.utils.data import default_collate
 from accum_bench.frameworks.harness import WIDTH, Batch, build_model, make_rows
 from accum_bench.survey.catalogue import HEADS
 from accum_bench.survey.worker.tiny_config import tiny_settings
-from accum_impls.verify._comparison import Distance, distance
-from accum_impls.verify._model.float64 import float64_copy
-from accum_impls.verify._oracle import full_batch, oracle_of
-from accum_impls.verify._precision import Gradient
+from accum_impls.bench_api import Distance, Gradient, distance, float64_copy, full_batch, oracle_of
 
 _MOST_NUMBERS = 6_000_000
 

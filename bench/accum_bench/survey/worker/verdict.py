@@ -9,20 +9,23 @@ from torch.utils.data import default_collate
 from accum_bench.frameworks.harness import Batch, K
 from accum_bench.survey.worker.observation import Window
 from accum_bench.survey.worker.reference import Answer, Reference
-from accum_impls.verify._comparison import distance, ratio
-from accum_impls.verify._diagnosis.evidence import (
+from accum_impls.bench_api import (
     Column,
+    Finding,
+    Sample,
     combine,
+    distance,
     is_reweighted,
+    judge_in_fp32,
     multiple,
+    name_weighting,
+    ratio,
     right_weights,
     same,
+    sketch,
+    tolerance_used,
+    with_fixed_k,
 )
-from accum_impls.verify._diagnosis.fit import Sample, name_weighting
-from accum_impls.verify._diagnosis.formulas import with_fixed_k
-from accum_impls.verify._faults import Finding
-from accum_impls.verify._policy import judge_in_fp32, tolerance_used
-from accum_impls.verify._sketch import sketch
 
 # fp32 gradients fit a weighting to about 1e-6, and the mildest fault is about 1e-2.
 _FIT = 1e-4

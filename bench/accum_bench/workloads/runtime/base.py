@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from accum_bench.results.schema import Piece
-from accum_impls._containers import map_tensors
-from accum_impls.verify._model.copies import copy_of_batch
-from accum_impls.verify._precision import Precision
+from accum_impls.bench_api import Precision, copy_of_batch, map_tensors
 
 
 class Work(Protocol):

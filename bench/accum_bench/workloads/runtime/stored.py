@@ -17,14 +17,21 @@ from accum_bench.workloads.recipe import StoredRecipe
 from accum_bench.workloads.runtime.base import placed
 from accum_bench.workloads.snapshot import attention_mask_of, counts_by_row
 from accum_impls import Objective, WholeBatchObjective
-from accum_impls._batches.rows import row_count, take_rows
-from accum_impls._containers import tensors_in
-from accum_impls.verify._model.copies import copy_of, copy_of_batch
-from accum_impls.verify._model.float64 import counting_in_float64, widened
-from accum_impls.verify._model.interception import Interception
-from accum_impls.verify._model.randomness import switch_off_dropout, without_dropout
-from accum_impls.verify._precision import Precision
-from accum_impls.verify._signatures import counts_in, sums_in
+from accum_impls.bench_api import (
+    Interception,
+    Precision,
+    copy_of,
+    copy_of_batch,
+    counting_in_float64,
+    counts_in,
+    row_count,
+    sums_in,
+    switch_off_dropout,
+    take_rows,
+    tensors_in,
+    widened,
+    without_dropout,
+)
 
 
 class StoredRow(NamedTuple):

@@ -17,8 +17,7 @@ from accum_bench.workloads import huggingface
 from accum_bench.workloads.recipe import TextRecipe
 from accum_bench.workloads.transformer import Transformer
 from accum_impls import Objective, causal_lm
-from accum_impls._objective import IGNORE_INDEX
-from accum_impls.verify._precision import Precision
+from accum_impls.bench_api import IGNORE_INDEX, Precision
 
 # Keeps k the same on all ranks when the batch does not divide, as a sampler's padding does.
 _NO_TARGETS = Row([0, 0], first_target=2)

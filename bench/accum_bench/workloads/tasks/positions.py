@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from accum_bench.data.collate import Batch
-from accum_impls._objective import IGNORE_INDEX, Objective
+from accum_impls import Objective
+from accum_impls.bench_api import IGNORE_INDEX
 
 Terms = dict[str, Tensor]
 Losses = Callable[[nn.Module, Batch], Terms]
