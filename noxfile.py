@@ -27,7 +27,7 @@ def bench(session: nox.Session) -> None:
         argument.startswith(("--model", "--tokenizer")) or argument.endswith(".toml")
         for argument in session.posargs
     )
-    _install(session, *["hf"] * needs_transformers)
+    _install(session, *(["hf"] if needs_transformers else []))
     session.run("accum-bench", "run", *session.posargs)
 
 

@@ -91,7 +91,7 @@ class Verdict:
         ]
         lines = ["  " + "  ".join(row) for row in zip(*padded, strict=True)]
         hidden = len(self.weights) - len(shown)
-        return lines + [f"  and {hidden} more, none further off"] * bool(hidden)
+        return lines + ([f"  and {hidden} more, none further off"] if hidden else [])
 
 
 def verdict_of(

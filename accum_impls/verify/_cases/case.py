@@ -50,8 +50,9 @@ class Case:
         lines = []
         for number, window in enumerate(self.windows, start=1):
             for rank, pieces in enumerate(window):
-                place = [f"window {number}"] * (len(self.windows) > 1)
-                place += [f"rank {rank}"] * (self.ranks > 1)
+                place = [f"window {number}"] if len(self.windows) > 1 else []
+                if self.ranks > 1:
+                    place.append(f"rank {rank}")
                 targets = " | ".join(" ".join(str(row[1:].count("t")) for row in p) for p in pieces)
                 lines.append(f"{', '.join(place)}: {targets}" if place else targets)
         features = {
@@ -66,7 +67,7 @@ class Case:
             "an unused layer": self.model.unused_layer,
         }
         present = [name for name, is_present in features.items() if is_present]
-        return lines + [f"with {', '.join(present)}"] * bool(present)
+        return lines + ([f"with {', '.join(present)}"] if present else [])
 
 
 def rows_of(window: Window) -> list[str]:

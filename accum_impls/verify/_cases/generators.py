@@ -74,7 +74,7 @@ def _small_cases(scope: Scope) -> st.SearchStrategy[Case]:
         Case,
         windows=st.lists(_windows(scope), min_size=1, max_size=2).map(tuple),
         model=architectures,
-        loss=st.sampled_from([*SINGLE_TERM_FORMS, *[TWO_TERMS] * scope.several_terms]),
+        loss=st.sampled_from([*SINGLE_TERM_FORMS, *([TWO_TERMS] if scope.several_terms else [])]),
         left_padded=st.booleans(),
         precision=st.sampled_from(scope.precisions),
         seed=st.integers(0, 999),

@@ -207,7 +207,7 @@ def _ranks_differ(seen: Seen, columns: list[Column], tolerance: float) -> Findin
     got = least_squares([column.gradient for column in columns], sketches[0])
     explanation = f"The ranks end with different gradients, about {apart:.0%} apart."
     return Finding(
-        "not_synced", explanation + " The table is rank 0's." * bool(got), table(columns, got)
+        "not_synced", explanation + (" The table is rank 0's." if got else ""), table(columns, got)
     )
 
 

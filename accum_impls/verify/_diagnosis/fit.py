@@ -127,7 +127,9 @@ def _by_formula(sample: Sample, longer: Longer, other_rows: Longer) -> _Named | 
     for weighting in (formulas.PER_RANK, *formulas.MEANS, *formulas.MISCOUNTED_MEANS):
         weights = sample.weights_under(weighting)
         if factor := sample.factor_on(weights):
-            further = f" The result is also × {factor:.6g}." * (abs(factor - 1) > sample.tolerance)
+            further = (
+                f" The result is also × {factor:.6g}." if abs(factor - 1) > sample.tolerance else ""
+            )
             finding = Finding(weighting.cause, weighting.explanation + further)
             return finding, [factor * weight for weight in weights]
     return None

@@ -99,5 +99,6 @@ def _rows(step: Step) -> str:
         sizes.sort(reverse=True)
     runs = [(len(list(same)), rows) for rows, same in groupby(sizes)]
     parts = [f"{count} × {rows}" if count > 1 else str(rows) for count, rows in runs]
-    on_ranks = f", {len(step.shares)} ranks" * (len(step.shares) > 1)
-    return f"{step.rows} = {' + '.join(parts[:4])}{' + …' * (len(parts) > 4)}{on_ranks}"
+    on_ranks = f", {len(step.shares)} ranks" if len(step.shares) > 1 else ""
+    shown = [*parts[:4], "…"] if len(parts) > 4 else parts
+    return f"{step.rows} = {' + '.join(shown)}{on_ranks}"

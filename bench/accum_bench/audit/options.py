@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from accum_bench.audit.probe.files.programs import option_against_the_probe
 from accum_bench.errors import InputError
+from accum_bench.report.phrases import plural
 
 EXAMPLE = (
     "accum-bench audit --batch 16 --micro-batch 4 -- "
@@ -30,9 +31,8 @@ class Split:
         return self.micro_batch * self.accum_steps * self.ranks
 
     def __str__(self) -> str:
-        on_ranks = f" on each of {self.ranks} ranks" * (self.ranks > 1)
-        rows = f"{self.micro_batch} row{'s' * (self.micro_batch > 1)}"
-        return f"{self.accum_steps} × {rows}{on_ranks}"
+        on_ranks = f" on each of {self.ranks} ranks" if self.ranks > 1 else ""
+        return f"{self.accum_steps} × {plural(self.micro_batch, 'row')}{on_ranks}"
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class AuditOptions:
                 raise InputError(f"--{name.replace('_', '-')} has to be at least 1, not {value:g}.")
         ranks = self.ranks or 1
         if self.batch % (self.micro_batch * ranks):
-            on_ranks = f" on each of {ranks} ranks" * (ranks > 1)
+            on_ranks = f" on each of {ranks} ranks" if ranks > 1 else ""
             raise InputError(
                 f"--batch {self.batch} does not divide into micro-batches of {self.micro_batch}"
                 f"{on_ranks}. It has to be a multiple of {self.micro_batch * ranks}."

@@ -41,11 +41,11 @@ def write_report(folder: Path) -> Report:
         Column("passes a step", "k", lambda row: f"{row.k:.3g}"),
         Column("useful FLOP/s ÷ best", "useful_share", lambda row: f"{row.useful_share:.0%}"),
         Column("status", "status", numeric=False),
-        *[Column("note", "note", numeric=False)] * bool(frame.note.any()),
+        *([Column("note", "note", numeric=False)] if frame.note.any() else []),
     ]
     content = {
         "answers": [found],
-        "notices": [_PARTICULAR_TO_A_CPU] * (device == "cpu") + notices_of(results),
+        "notices": ([_PARTICULAR_TO_A_CPU] if device == "cpu" else []) + notices_of(results),
         "columns": columns,
         "lines": lines_of(frame, columns, winners),
         "legend": _legend(results.header),

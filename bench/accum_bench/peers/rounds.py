@@ -87,7 +87,8 @@ class Rounds:
                 self._done += 1
                 return record  # from before --resume
         own = trial.configuration
-        label = title + f": {own.strategy}, micro-batch {own.micro_batch}" * (stage != "oracle")
+        entrant = f"{own.strategy}, micro-batch {own.micro_batch}"
+        label = title if stage == "oracle" else f"{title}: {entrant}"
         self._display.show(self._done, self._total, label)
         found = self._isolation.run(function, trial, *args)
         self._sources.require_unchanged()

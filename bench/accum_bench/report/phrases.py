@@ -50,13 +50,15 @@ def listing(names: list[str]) -> str:
 def setting(row: Any) -> str:
     """A summary row's strategy and size."""
     size = "" if row.strategy == FULL_BATCH else f" at micro-batch {row.micro_batch}"
-    return f"{row.strategy}{size}{' with sync_each' * bool(row.sync_each)}"
+    sync = " with sync_each" if row.sync_each else ""
+    return f"{row.strategy}{size}{sync}"
 
 
 def place(ranks: int, parallel: str, nodes: int) -> str:
     """DDP goes without saying."""
-    sharding = f" under {parallel.upper()}" * (parallel in SHARDED)
-    return plural(ranks, "rank") + f" across {nodes} nodes" * (min(ranks, nodes) > 1) + sharding
+    sharding = f" under {parallel.upper()}" if parallel in SHARDED else ""
+    across = f" across {nodes} nodes" if min(ranks, nodes) > 1 else ""
+    return plural(ranks, "rank") + across + sharding
 
 
 def called(strategy: str) -> str:
@@ -77,7 +79,7 @@ def describe_model(workload: Workload) -> str:
     return (
         f"{workload.model}, {'stored' if workload.pretrained else 'random'} weights, "
         f"{count} parameters, vocabulary {workload.vocabulary:,}"
-    ) + head * (workload.loss == "causal_lm")
+    ) + (head if workload.loss == "causal_lm" else "")
 
 
 def describe_data(workload: Workload) -> str:

@@ -34,7 +34,7 @@ class Results:
 
 def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        advice = ", or finish its run with --resume" * (folder / FILE_NAME).is_file()
+        advice = ", or finish its run with --resume" if (folder / FILE_NAME).is_file() else ""
         raise InputError(
             f"{folder} exists and is not an empty folder. Choose another --out{advice}."
         )

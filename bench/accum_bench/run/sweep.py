@@ -6,6 +6,7 @@ from pathlib import Path
 
 from accum_bench.output.terminal import Display
 from accum_bench.process.failures import ChildFailure
+from accum_bench.report.phrases import plural
 from accum_bench.results import store
 from accum_bench.results.schema import (
     JUDGING_STAGES,
@@ -97,8 +98,9 @@ class Sweep:
             oracle_folder=oracle_folder,
             timeout=self._timeout,
         )
-        title = f"{planned.title}, {planned.ranks} rank{'s' * (planned.ranks > 1)}"
-        title += f" with {planned.parallel}" * (planned.parallel in SHARDED)
+        title = f"{planned.title}, {plural(planned.ranks, 'rank')}"
+        if planned.parallel in SHARDED:
+            title += f" with {planned.parallel}"
 
         def on_progress(progress: Progress) -> None:
             nonlocal is_set_up

@@ -61,7 +61,7 @@ def _sentences(rows: pd.DataFrame) -> Iterator[str]:
     if right.any():
         yield f"right throughout for {_names(list(right.index[right]))}."
     elif scenarios.any():
-        proviso = ", unless rows interact" * bool((rows.cause == "batch_coupled").any())
+        proviso = ", unless rows interact" if (rows.cause == "batch_coupled").any() else ""
         yield f"right in {listing(list(scenarios.index[scenarios]))}{proviso}."
     for (cause, standing), own in rows[rows.verdict == "fail"].groupby(
         ["cause", "standing"], sort=False
@@ -69,12 +69,12 @@ def _sentences(rows: pd.DataFrame) -> Iterator[str]:
         errors = [relative_error(each) for each in sorted(own.grad_error.dropna())]
         size = f"off by {span(errors)}" if errors else "no step"
         where = list(own.scenario.unique())
-        only = f" in {listing(where)}" * (len(where) < rows.scenario.nunique())
+        only = f" in {listing(where)}" if len(where) < rows.scenario.nunique() else ""
         yield f"{cause} ({standing}; {size}) for {_names(list(own.model.unique()))}{only}."
     others = rows[~rows.verdict.isin(["pass", "fail"])]
     for status, own in others.groupby(others.status.replace("ok", "inconclusive")):
         names = list(own.model.unique())
-        reason = f": {own.note.iloc[0].rstrip('.')}" * (own.note.nunique() == 1)
+        reason = f": {own.note.iloc[0].rstrip('.')}" if own.note.nunique() == 1 else ""
         yield f"No verdict ({status}) for {_names(names)}{reason}."
 
 

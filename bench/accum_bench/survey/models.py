@@ -53,7 +53,7 @@ def model_named(given: str) -> Model:
         heads.sort(key=lambda each: each == "causal-lm")
     chosen = head or (saved or [DEFAULT_MODELS.get(model_type, heads[0])])[0]
     return Model(
-        name=name + f":{head}" * bool(head), model_type=model_type, head=chosen, given=settings
+        name=name + (f":{head}" if head else ""), model_type=model_type, head=chosen, given=settings
     )
 
 

@@ -52,8 +52,10 @@ class SurveyOptions:
 def plan(options: SurveyOptions, stamp: dict[str, Any]) -> tuple[Header, list[str]]:
     """The header, and each entrant's Python. Paths stay out of results, which are shared."""
     narrow = options.all_models
-    frameworks = _chosen("framework", options.frameworks, FRAMEWORKS, "transformers" * narrow)
-    scenarios = _chosen("scenario", options.scenarios, SCENARIOS, "ragged" * narrow)
+    frameworks = _chosen(
+        "framework", options.frameworks, FRAMEWORKS, "transformers" if narrow else ""
+    )
+    scenarios = _chosen("scenario", options.scenarios, SCENARIOS, "ragged" if narrow else "")
     ranks = sorted(set(options.ranks)) or ([1] if narrow else [1, 2])
     if not set(ranks) <= {1, 2}:
         raise InputError("--ranks is 1 or 2 here. accum-bench audit takes any number.")
@@ -117,7 +119,7 @@ def _environment(given: str) -> tuple[str, str]:
 
 def _entrants(name: str, python: str) -> list[Entrant]:
     framework = FRAMEWORKS[name]
-    helper = ["accelerate"] * (name in ("transformers", "trl"))
+    helper = ["accelerate"] if name in ("transformers", "trl") else []
     needed = list(dict.fromkeys([framework.package, "transformers", *helper, "torch"]))
     asked = subprocess.run([python, "-c", _LIST_VERSIONS, *needed], capture_output=True, text=True)
     try:

@@ -102,7 +102,7 @@ def _blocks(survey: records.Survey, frame: pd.DataFrame) -> dict[tuple[int, int]
                 "ranks": row.ranks,
                 "verdict": row.cause or row.verdict or row.status,
                 "error": relative_error(row.grad_error) or error,
-                "worst": worst * bool(row.verdict == "fail" and row.worst_parameter),
+                "worst": worst if row.verdict == "fail" and row.worst_parameter else "",
                 "workaround": row.workaround,
                 "mended": relative_error(row.workaround_error),
                 "note": row.note,

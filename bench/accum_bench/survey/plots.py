@@ -62,12 +62,11 @@ def _matrix(header: Header, rows: pd.DataFrame, marks: list[Mark]) -> Figure:
 
 def _bars(rows: pd.DataFrame, marks: list[Mark]) -> Figure:
     several = rows.title.nunique() > 1
-    groups = [f"{row.title}: " * several + row.head for row in rows.itertuples()]
+    groups = [(f"{row.title}: " if several else "") + row.head for row in rows.itertuples()]
     names, counts = list(dict.fromkeys(groups))[::-1], Counter(zip(groups, marks, strict=True))
     figure = Figure(figsize=(9, 2 + 0.35 * len(names)), dpi=110, layout="constrained")
-    figure.suptitle(
-        "Every architecture that got a verdict" + f": {', '.join(rows.title[:1])}" * (not several)
-    )
+    title = "Every architecture that got a verdict"
+    figure.suptitle(title if several or rows.empty else f"{title}: {rows.title.iloc[0]}")
     axes = figure.subplots()
     for place, name in enumerate(names):
         left = 0

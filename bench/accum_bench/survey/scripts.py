@@ -59,7 +59,7 @@ def script_name(entrant: Entrant, number: int, model: Model) -> str:
     parts = entrant.framework, entrant.version, entrant.variant.replace(" ", ""), model.name
     name = "-".join(filter(None, parts)).lower()
     plain = re.sub(r"[^a-z0-9_.-]", "_", name)
-    return f"{plain[:120]}{f'-{number}' * (plain != name)}.py"
+    return f"{plain[:120]}.py" if plain == name else f"{plain[:120]}-{number}.py"
 
 
 def script(entrant: Entrant, model: Model, tiny: TinyModel, scenario: str, ranks: int) -> str:
@@ -89,7 +89,7 @@ def script(entrant: Entrant, model: Model, tiny: TinyModel, scenario: str, ranks
 def workaround_text(name: str) -> tuple[str, str]:
     """What it does, and the lines to copy."""
     source = _source(f"workarounds/{name}.py")
-    sources = [_source("workarounds/shares.py")] * ("shares(" in source) + [source]
+    sources = ([_source("workarounds/shares.py")] if "shares(" in source else []) + [source]
     parts = (textwrap.dedent(part).strip() for each in sources for part in _TO_COPY.findall(each))
     code = "\n\n\n".join(parts)
     used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}

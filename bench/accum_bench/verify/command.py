@@ -49,8 +49,10 @@ def verify_strategy(options: VerifyOptions) -> ExitStatus:
         except KeyboardInterrupt:
             return ExitStatus.INTERRUPTED
     command = ["accum-bench", "verify", "--strategy", options.strategy]
-    command += ["--device", device] * (device != "cpu")
-    command += ["--parallel", options.parallel] * (options.parallel != "ddp")
+    if device != "cpu":
+        command += ["--device", device]
+    if options.parallel != "ddp":
+        command += ["--parallel", options.parallel]
     print(outcome.account(lambda code: shlex.join([*command, "--replay", code])))
     if outcome.verdict and options.ranks == 1 and options.replay is None:
         print("This was one process. Add --ranks 2 to check it under DDP.")
@@ -85,7 +87,7 @@ def _outcome(options: VerifyOptions) -> tuple[Any, str]:
             return search(run, scope, examples, options.seed), device
     except UnusableError as error:
         needs_ranks = any(word in str(error) for word in ("process group", "no_sync"))
-        hint = " If it needs DDP, add --ranks 2." * (needs_ranks and options.ranks == 1)
+        hint = " If it needs DDP, add --ranks 2." if needs_ranks and options.ranks == 1 else ""
         raise InputError(f"{error}{hint}") from None
 
 

@@ -158,11 +158,15 @@ def _misses(trials: pd.DataFrame) -> list[str]:
     missed = trials[~trials.named].groupby(["specimen", "verdict", "cause"]).size()
     rows = [[*key, str(count)] for key, count in missed.items()]
     intro = f"Each has its case in the `replay` column of {TRIALS_FILE}."
-    return [
-        "## Other answers than the true one",
-        intro,
-        _table(["specimen", "verdict", "cause", "cases"], rows),
-    ] * bool(rows)
+    return (
+        [
+            "## Other answers than the true one",
+            intro,
+            _table(["specimen", "verdict", "cause", "cases"], rows),
+        ]
+        if rows
+        else []
+    )
 
 
 def _costs(stored: Calibration) -> list[str]:

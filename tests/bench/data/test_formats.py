@@ -72,7 +72,7 @@ def expected(pairs):
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_form_gives_the_same_rows(tmp_path, name, saver):
     content = SAVERS[saver](WRITERS[name](PAIRS))
-    assert read(tmp_path, content, name + ".gz" * (saver == "gzip")) == expected(PAIRS)
+    assert read(tmp_path, content, name + (".gz" if saver == "gzip" else "")) == expected(PAIRS)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

@@ -25,7 +25,7 @@ from tests.support.toy import RAGGED
 def test_windows_hold_every_batch_once_and_only_the_last_is_short(rows, k):
     found = list(windows(iter(range(rows)), k))
     assert [each for window in found for each in window] == list(range(rows))
-    assert [len(window) for window in found] == [k] * (rows // k) + [rows % k] * bool(rows % k)
+    assert [len(window) for window in found] == [k] * (rows // k) + ([rows % k] if rows % k else [])
 
 
 def test_windows_read_no_further_than_they_must_and_refuse_a_bad_k():

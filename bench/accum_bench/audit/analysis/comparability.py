@@ -79,7 +79,7 @@ def _not_finite(pair: Pair) -> Finding | None:
     for share in pair.accumulated.shares:
         for position, each in enumerate(share.passes):
             if not which and each.sketch is not None and not each.sketch.isfinite().all():
-                on_rank = f" of rank {share.rank}" * (share.ranks > 1)
+                on_rank = f" of rank {share.rank}" if share.ranks > 1 else ""
                 is_empty = any(term.counts[:1] == [0] for term in each.terms)
                 which = f" It starts with micro-batch {position + 1}{on_rank}"
                 which += ", which has no targets." if is_empty else "."

@@ -87,7 +87,9 @@ def different_samples(pair: Pair) -> Finding:
     if pair.same_samples is None:
         text = "The gradients differ, and the probe saw no inputs to tell whether the rows do."
         return Finding("different_samples", text, fix="Call the model as a torch.nn.Module.")
-    earlier = f" Or give --steps {pair.number - 1}, which ends before that." * (pair.number > 1)
+    earlier = (
+        f" Or give --steps {pair.number - 1}, which ends before that." if pair.number > 1 else ""
+    )
     if reference == accumulated:
         return Finding(
             "different_samples",

@@ -47,7 +47,7 @@ class Pair:
 
     @property
     def label(self) -> str:
-        which = f" of optimizer {self.reference.first.optimizer + 1}" * (self.optimizers > 1)
+        which = f" of optimizer {self.reference.first.optimizer + 1}" if self.optimizers > 1 else ""
         return f"step {self.step}{which}"
 
     @property

@@ -152,4 +152,4 @@ def _plan(
 
 def _in_words(batch: int, rows: int) -> str:
     full, rest = divmod(batch, rows)
-    return f"Fastest exact split of {batch} rows: {full} × {rows}" + f" + {rest}" * bool(rest)
+    return f"Fastest exact split of {batch} rows: {full} × {rows}" + (f" + {rest}" if rest else "")

@@ -43,11 +43,13 @@ def write_pages(
 
 
 def _about_the_cpu(results: Results, summary: pd.DataFrame) -> list[str]:
+    if not (summary.device == "cpu").any():
+        return []
+    sharing = " that share its cores" if results.header.nodes == 1 else ""
     return [
-        "Times and memory marked CPU were measured on a CPU, with gloo between ranks"
-        + " that share its cores" * (results.header.nodes == 1)
-        + ". They do not predict a GPU's."
-    ] * bool((summary.device == "cpu").any())
+        f"Times and memory marked CPU were measured on a CPU, with gloo between ranks{sharing}. "
+        "They do not predict a GPU's."
+    ]
 
 
 def _legend(results: Results) -> str:

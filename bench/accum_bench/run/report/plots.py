@@ -84,8 +84,11 @@ def _figures(results: Results, summary: pd.DataFrame) -> Iterator[tuple[str, str
             "throughput-vs-micro-batch",
             "Throughput against micro-batch size",
             "Bars are 95% intervals over launches, and points are moved apart sideways."
-            + " For tuned, the size is a budget of that many rows of the maximum length."
-            * (TUNED in set(rows.strategy)),
+            + (
+                " For tuned, the size is a budget of that many rows of the maximum length."
+                if TUNED in set(rows.strategy)
+                else ""
+            ),
             _by_ranks(rows, _throughput_by_size),
         )
         yield (
@@ -142,7 +145,7 @@ def _by_ranks(
         draw(axes, own.sort_values("micro_batch", kind="stable"))
         ranks = own.ranks.iloc[0]
         threads = f", {plural(own.threads.iloc[0], 'thread')}{' each' if ranks > 1 else ''}"
-        axes.set_title(textwrap.fill(title + threads * (own.device.iloc[0] == "cpu"), 42))
+        axes.set_title(textwrap.fill(title + (threads if own.device.iloc[0] == "cpu" else ""), 42))
         if (position := axes.get_subplotspec()) and not position.is_first_col():
             axes.set_ylabel("")
     panels[0].set_ylim(0, 1.08 * max(axes.dataLim.y1 for axes in panels))

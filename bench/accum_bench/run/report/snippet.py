@@ -10,7 +10,7 @@ from accum_bench.results.schema import Workload
 
 def training_loop(row: Any, workload: Workload) -> str:
     is_text, size = workload.loss == "causal_lm", row.micro_batch
-    names, objective = ["causal_lm"] * is_text, "causal_lm()"
+    names, objective = (["causal_lm"] if is_text else []), "causal_lm()"
     strategy = called(row.strategy)
     if workload.loss == "whole_batch" and not is_users_own(row.strategy):
         strategy = GRAD_CACHED  # any other passes only where k is 1
@@ -19,7 +19,7 @@ def training_loop(row: Any, workload: Workload) -> str:
     if row.strategy == TUNED:
         strategy, objective = "fused", "causal_lm(chunked_head=True)"
         names.append("split_by_tokens")
-        own = f", rank=rank, ranks={row.ranks}" * bool(row.ranks > 1)
+        own = f", rank=rank, ranks={row.ranks}" if row.ranks > 1 else ""
         window = f"split_by_tokens(collate(rows), {size * workload.max_length}{own})"
     elif row.strategy == FULL_BATCH:
         window = "[collate(rows)]" if is_text else "[batch]"
@@ -28,10 +28,11 @@ def training_loop(row: Any, workload: Workload) -> str:
     else:
         names.append("split")
         window = f"split(batch, {size})"
-    names += [strategy] * (not is_users_own(row.strategy))
+    if not is_users_own(row.strategy):
+        names.append(strategy)
 
     scaled = row.precision == "fp16"
-    options = ", scaler=scaler" * scaled + ", sync_each=True" * bool(row.sync_each)
+    options = (", scaler=scaler" if scaled else "") + (", sync_each=True" if row.sync_each else "")
     accumulate = [f"{strategy}(model, window, objective{options})"]
     if dtype := {"bf16": "bfloat16", "fp16": "float16"}.get(row.precision):
         accumulate = [

@@ -107,7 +107,8 @@ def columns_of(reference: Reference, rows: list[Batch], window: Window) -> list[
 
 def _by_weights(sample: Sample) -> Finding | None:
     k = sum(column.rank == 0 for column in sample.columns)
-    for short in [with_fixed_k(K, k, of_means=each) for each in (False, True)] * (k < K):
+    for of_means in (False, True) if k < K else ():
+        short = with_fixed_k(K, k, of_means=of_means)
         if sample.fits(sample.weights_under(short)):
             return Finding(short.cause, short.explanation)
     return name_weighting(sample, lambda: None)
