@@ -115,7 +115,7 @@ def test_a_short_calibration_runs_and_does_not_claim_the_full_target(tmp_path):
 
 
 def test_the_stored_calibration_gives_its_page(tmp_path):
-    stored = ROOT / "reports/calibration"
+    stored = ROOT / "reports/studies/calibration"
     shutil.copytree(stored, tmp_path / "copy", ignore=shutil.ignore_patterns("README.md"))
     write_page(tmp_path / "copy")
     assert (tmp_path / "copy/README.md").read_bytes() == (stored / "README.md").read_bytes()
