@@ -17,6 +17,7 @@ from accum_bench.survey.marks import MARKS, mark_of
 from accum_bench.survey.plots import PLOT_FILE, draw_plot
 from accum_bench.survey.scripts import script, script_name
 from accum_bench.survey.table import CSV_COLUMNS, outcome, row_accounts, table_of
+from accum_bench.survey.triage import BUG
 
 _METHOD = (
     "Each framework trains a tiny model in fp32 on a CPU, with micro-batches of 2 rows and k = 4, "
@@ -24,6 +25,7 @@ _METHOD = (
     "model's own loss on the whole window in float64. Errors are relative L2 distances, and their "
     "size depends on the data. A router's balance loss is turned on."
 )
+_OTHER_SCRIPTS = "accum-bench report writes one into scripts/ for every framework and model."
 _ACCOUNTS = [
     "framework",
     "a last window of 2 micro-batches",
@@ -53,6 +55,8 @@ def write_report(folder: Path) -> Report:
         ],
         "blocks": list(blocks.values()),
         "causes": _causes(frame),
+        "bugs": [] if header.all_models else _bugs(frame),
+        "other_scripts": _OTHER_SCRIPTS,
         "workarounds": _workarounds(header, frame),
         "account_titles": _ACCOUNTS,
         "accounts": row_accounts(survey, frame),
@@ -119,6 +123,15 @@ def _causes(frame: pd.DataFrame) -> list[list[str]]:
     return [
         [cause, entrants(rows.title), standing, f"{rows.note.iloc[0]} {why}"]
         for (cause, standing, why), rows in groups
+    ]
+
+
+def _bugs(frame: pd.DataFrame) -> list[dict[str, str]]:
+    """The first model that shows each. TRL has those of the Trainer that it is built on."""
+    rows = frame[(frame.standing == BUG) & (frame.script != "")].drop_duplicates("why")
+    return [
+        {"title": f"{row.cause} in {row.title}: {row.model}, {row.scenario}", "script": row.script}
+        for row in rows.itertuples()
     ]
 
 
