@@ -10,6 +10,7 @@ nox.options.reuse_venv = "yes"
 
 
 _OLD_TRAINER = ["torch==2.13.0", "transformers==4.45.2", "accelerate==0.34.2"]
+_STUDIES = {"PYTHONPATH": str(Path(__file__).with_name("bench").resolve())}  # not installed
 # Most of the time goes into starting Python, which two workers do side by side.
 _PYTEST = ["pytest", "--numprocesses=2", "--dist=loadfile"]
 
@@ -17,6 +18,10 @@ _PYTEST = ["pytest", "--numprocesses=2", "--dist=loadfile"]
 def _install(session: nox.Session, *extras: str) -> None:
     project = f".[{','.join(extras)}]" if extras else "."
     session.install("--constraint", "constraints.txt", "--editable", project)
+
+
+def _run_study(session: nox.Session) -> None:
+    session.run("python", "-m", "studies", session.name, *session.posargs, env=_STUDIES)
 
 
 @nox.session
@@ -92,35 +97,35 @@ def micro(session: nox.Session) -> None:
 def calibrate(session: nox.Session) -> None:
     """Measure the verifier's false alarms and catches, and write a report under results/."""
     _install(session)
-    session.run("python", "-m", "studies.calibration", *session.posargs)
+    _run_study(session)
 
 
 @nox.session
 def audit_cost(session: nox.Session) -> None:
     """Time an audit against its runs without the probe. Give sizes, such as 1M 135M."""
     _install(session, "hf")
-    session.run("python", "bench/audit_cost/measure.py", *session.posargs)
+    _run_study(session)
 
 
 @nox.session
 def bf16_sums(session: nox.Session) -> None:
     """Plot the error of bf16 parameters' gradient against k, with and without fp32 sums."""
     _install(session)
-    session.run("python", "bench/bf16_sums.py", *session.posargs)
+    _run_study(session)
 
 
 @nox.session
 def overheads(session: nox.Session) -> None:
     """Measure the library's own time and memory, the ranks' balance, and planning a split."""
     _install(session, "hf")
-    session.run("python", "bench/overheads.py", *session.posargs)
+    _run_study(session)
 
 
 @nox.session
 def false_alarms(session: nox.Session) -> None:
     """Measure how often compare flags identical code, and how often it finds a slowdown."""
     _install(session)
-    session.run("python", "bench/false_alarms.py", *session.posargs)
+    _run_study(session)
 
 
 @nox.session

@@ -1,39 +1,31 @@
 """Times an audit against its two runs without the probe, and weighs a step's record."""
 
-import argparse
 import json
-import shlex
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from accum_bench.audit.options import AuditOptions
 from accum_bench.audit.runner import Runner
-from accum_bench.errors import InputError, refusing
 from accum_bench.process import machine
-from accum_bench.report import own_files
 from accum_bench.report.phrases import describe_hardware
+from studies.harness import Page, Table, command_line, write_page
 
-PAGE = """# What an audit costs
-
-[A Llama with random weights](../../bench/audit_cost/train.py) takes three steps of 16 rows, whole
-and as 4 × 4. "Plain" is those two runs without the probe, and the limit is 1.5 × plain + 5 s. Plain
-runs and audits take turns. Times are medians, with their range.
-
-| parameters | hardware | repeats | plain, s | audit, s | audit ÷ limit | a step's record, MB | verdict | error |
-|---|---|--:|--:|--:|--:|--:|---|--:|
-{rows}
-
-```sh
-{commands}
-```
-
-The raw times are in [costs.jsonl](costs.jsonl).
-"""  # noqa: E501
+COSTS_FILE = "costs.jsonl"
+_TITLES = ["parameters", "hardware", "repeats", "plain, s", "audit, s", "audit ÷ limit"]
+_TITLES += ["a step's record, MB", "verdict", "error"]
+_METHOD = (
+    "A Llama with random weights takes three steps of 16 rows, whole and as 4 × 4, in "
+    "bench/studies/audit_cost_script.py. The plain time is that of those two runs without the "
+    "probe, and the limit is 1.5 × plain + 5 s. Plain runs and audits take turns. Times are "
+    "medians, with their range."
+)
 
 
 def seconds_of(command: list[str]) -> float:
@@ -43,22 +35,22 @@ def seconds_of(command: list[str]) -> float:
 
 
 def measure(size: str, device: str, repeats: int, folder: Path) -> dict[str, Any]:
-    script = str(Path(__file__).with_name("train.py"))
-    request = AuditOptions(
+    script = str(Path(__file__).with_name("audit_cost_script.py"))
+    options = AuditOptions(
         [sys.executable, script, size, device, "{micro_batch}", "{accum_steps}"], 16, 4
     )
     audit = [sys.executable, "-m", "accum_bench", "audit", "--batch=16", "--micro-batch=4"]
-    audit += ["--json", str(folder / "answer.json"), "--", *request.command]
-    records = Runner(request, folder, print).run(request.accumulated).records  # and a warm-up
+    audit += ["--json", str(folder / "answer.json"), "--", *options.command]
+    records = Runner(options, folder, print).run(options.accumulated).records  # and a warm-up
     plain, audited = [], []
     for _ in range(repeats):
-        splits = (request.reference, request.accumulated)
-        plain.append(sum(seconds_of(request.command_for(split)) for split in splits))
+        splits = (options.reference, options.accumulated)
+        plain.append(sum(seconds_of(options.command_for(split)) for split in splits))
         audited.append(seconds_of(audit))
     answer = json.loads((folder / "answer.json").read_text())
     environment = machine.describe(machine.choose_devices([device])[1])
     return {
-        "command": shlex.join(["nox", "-s", "audit_cost", "--", *sys.argv[1:]]),
+        "command": command_line(),
         "size": size,
         "hardware": describe_hardware(environment),
         "versions": environment.versions,
@@ -70,46 +62,40 @@ def measure(size: str, device: str, repeats: int, folder: Path) -> dict[str, Any
     }
 
 
-def row_of(cost: dict[str, Any]) -> str:
+def row_of(cost: dict[str, Any]) -> list[object]:
     times = [cost["plain_s"], cost["audit_s"]]
     cells = [cost["size"], cost["hardware"], len(times[0])]
     cells += [f"{median(each):.1f} ({min(each):.1f}–{max(each):.1f})" for each in times]
     cells += [f"{median(times[1]) / (1.5 * median(times[0]) + 5):.2f}"]
     cells += [f"{cost['record_bytes'] / 1e6:.1f}", cost["verdict"], f"{cost['error']:.0e}"]
-    return "| " + " | ".join(map(str, cells)) + " |"
+    return cells
 
 
-def page_of(costs: list[dict[str, Any]]) -> str:
-    commands = "\n".join(dict.fromkeys(cost["command"] for cost in costs))
-    return PAGE.format(rows="\n".join(map(row_of, costs)), commands=commands)
+def draw(out: Path, plots: Path) -> Page:
+    stored = out / COSTS_FILE
+    costs = list(map(json.loads, stored.read_bytes().splitlines())) if stored.exists() else []
+    versions = dict.fromkeys(f"torch {cost['versions']['torch']}" for cost in costs)
+    return Page(
+        "What an audit costs",
+        [_METHOD, Table(_TITLES, list(map(row_of, costs)))],
+        "\n".join(dict.fromkeys(cost["command"] for cost in costs)),
+        f"The hardware is in the table; {', '.join(versions)}",
+        [COSTS_FILE],
+    )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", help="1M, 135M or 7B; none only redraws the page")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=Path("results/audit"), help="is added to")
-    options = parser.parse_args()
-    stored = options.out / "costs.jsonl"
-    try:
-        costs = list(map(json.loads, stored.read_bytes().splitlines())) if stored.exists() else []
-        page = page_of(costs)
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(
-            f"{stored} is not a list of audits' costs. Choose another --out."
-        ) from error
-    # As it stands, so that a page of the user's is refused at once.
-    own_files.write(options.out, {"README.md": page.encode()})
-    for size in options.sizes:
+def main(
+    sizes: Annotated[list[str] | None, typer.Argument(help="1M, 135M or 7B.")] = None,
+    device: str = "cpu",
+    repeats: Annotated[int, typer.Option(min=1)] = 3,
+    out: Annotated[Path, typer.Option(help="Its results are added to.")] = Path("results/audit"),
+) -> None:
+    """Time an audit against its runs without the probe. Without sizes, only draw the page."""
+    write_page(out, draw)  # as it stands, so that a page of the user's is refused at once
+    for size in sizes or ():
         with tempfile.TemporaryDirectory() as folder:
-            costs.append(measure(size, options.device, options.repeats, Path(folder)))
-        with stored.open("a", encoding="utf-8") as file:
-            print(json.dumps(costs[-1]), file=file)
-        own_files.write(options.out, {"README.md": page_of(costs).encode()})
-    print(page_of(costs))
-
-
-if __name__ == "__main__":
-    with refusing("audit_cost"):
-        main()
+            cost = measure(size, device, repeats, Path(folder))
+        with (out / COSTS_FILE).open("a", encoding="utf-8") as file:
+            print(json.dumps(cost), file=file)
+        write_page(out, draw)
+    print((out / "README.md").read_text("utf-8"))

@@ -1,4 +1,4 @@
-"""Three exact steps of a Llama with random weights: `train.py SIZE DEVICE MICRO_BATCH K`."""
+"""Three exact steps of a Llama with random weights: it takes SIZE DEVICE MICRO_BATCH K."""
 
 import sys
 

@@ -1,39 +1,39 @@
 """How often compare flags two runs of the same code, and how often it finds a planted slowdown."""
 
-import argparse
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
+from functools import partial
 from itertools import permutations, product
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from accum_bench.compare import compare
 from accum_bench.compare.changes import Changes
-from accum_bench.errors import ExitStatus, InputError, refusing
-from accum_bench.report import own_files
-from accum_bench.report.phrases import describe_hardware
+from accum_bench.errors import ExitStatus
 from accum_bench.results import store
 from accum_bench.results.schema import Timing
-from accum_impls import token_normalized
+from studies.harness import (
+    Block,
+    Out,
+    Page,
+    Redraw,
+    Table,
+    describe_machine,
+    run_study,
+)
 
 PLANTED = 0.25
 LAST_DAY_OF_SHAPING = "2026-12-26"  # later runs had no part in choosing the rule
 RUN = (
     "run --device cpu --ranks 1 --batch 8 --micro-batch 2 --micro-batch 4 --strategy naive "
-    "--strategy tuned --strategy false_alarms.py:planted"
+    "--strategy tuned --strategy slowed_strategy.py:planted"
 )
-
-
-def planted(model, micro_batches, objective):
-    start = time.perf_counter()
-    token_normalized(model, micro_batches, objective)
-    end = start + (time.perf_counter() - start) * (1 + float(os.environ["SLOWDOWN"]))
-    while time.perf_counter() < end:
-        pass
 
 
 def measure(out: Path, runs: int, repeats: int) -> None:
@@ -42,7 +42,7 @@ def measure(out: Path, runs: int, repeats: int) -> None:
         is_slow = number % 4 == 2
         kept = out / "runs" / f"{number:02}-{'slow' if is_slow else 'same'}"
         with tempfile.TemporaryDirectory() as folder:
-            shutil.copy(__file__, folder)
+            shutil.copy(Path(__file__).with_name("slowed_strategy.py"), folder)
             subprocess.run(
                 [
                     sys.executable,
@@ -53,7 +53,7 @@ def measure(out: Path, runs: int, repeats: int) -> None:
                     "--out=out",
                 ],
                 cwd=folder,
-                env=os.environ | {"SLOWDOWN": str(PLANTED * is_slow)},
+                env=os.environ | {"SLOWDOWN": str(PLANTED if is_slow else 0)},
                 stdout=subprocess.DEVNULL,
                 check=True,
             )
@@ -73,7 +73,7 @@ def slowed_throughout(run: Path, folder: Path) -> Path:
     return copy
 
 
-def page(out: Path) -> str:
+def draw(out: Path, plots: Path) -> Page:
     same, slow = (sorted(out.glob(f"runs/*-{kind}")) for kind in ("same", "slow"))
     unchanged = [compare(*pair, 0.1) for pair in permutations(same, 2)]
     slowed = [compare(*pair, 0.1) for pair in product(same, slow)]
@@ -82,55 +82,47 @@ def page(out: Path) -> str:
         throughout = [compare(old, copies[new], 0.1) for old, new in permutations(same, 2)]
     named = sum(any("planted" in line for line in each.worse) for each in slowed)
     header = store.load(same[0]).header
-    environment, repeats = header.environment, header.repeats
-    command = f"nox -s false_alarms -- --runs {len(same + slow)} --repeats {repeats}"
-    role = "These runs are held out: `compare`'s rule was fixed before they were first scored."
+    role = "These runs are held out: compare's rule was fixed before they were first scored."
     if header.started[:10] <= LAST_DAY_OF_SHAPING:
         role = (
-            "`compare`'s rule was shaped on these runs, so the figures flatter it. See the "
-            "[held-out runs](../false-alarms-held-out/README.md) for a fair measure."
+            "compare's rule was shaped on these runs, so the figures flatter it. The runs in "
+            "false-alarms-held-out are a fair measure."
         )
-    return (
-        f"# How far `compare` can be trusted\n\n{role}\n\n"
-        "| NEW | comparisons | worse (exit 1) | cannot tell (exit 3) | passed (exit 0) |\n"
-        "|---|---|---|---|---|\n"
-        + table_row("identical code", unchanged)
-        + table_row(f"one strategy of three made {PLANTED:.0%} slower", slowed)
-        + table_row(f"every stored step time × {1 + PLANTED}", throughout)
-        + "\nFor identical code, exit 1 is a false alarm. In the other rows, exit 0 is a miss. "
-        f"The slowed strategy was named in {named} comparisons.\n\n"
-        f"These are all pairs of {len(same)} unchanged runs, in both orders, and of those with "
-        f"{len(slow)} slowed runs. Pairs share runs, so they are not independent. Each run is "
-        f"`accum-bench {RUN}`, with {repeats} launches of 3 steps, and `compare` has its "
-        f"default threshold. The slowed strategy spins for {PLANTED:.0%} of its own time.\n\n"
-        f"```sh\n{command}\n```\n\n{describe_hardware(environment)}; torch "
-        f"{environment.versions['torch']}. The raw results are in [runs](runs).\n"
+    table = Table(
+        ["NEW", "comparisons", "worse (exit 1)", "cannot tell (exit 3)", "passed (exit 0)"],
+        [
+            _row("identical code", unchanged),
+            _row(f"one strategy of three made {PLANTED:.0%} slower", slowed),
+            _row(f"every stored step time × {1 + PLANTED}", throughout),
+        ],
     )
+    blocks: list[Block] = [
+        role,
+        table,
+        "For identical code, exit 1 is a false alarm. In the other rows, exit 0 is a miss. "
+        f"The slowed strategy was named in {named} comparisons.",
+        f"These are all pairs of {len(same)} unchanged runs, in both orders, and of those with "
+        f"{len(slow)} slowed runs. Pairs share runs, so they are not independent. Each run has "
+        f"naive, tuned and the slowed strategy at micro-batches of 2 and 4 rows, in "
+        f"{header.repeats} launches of 3 steps, and compare has its default threshold. The slowed "
+        f"strategy spins for {PLANTED:.0%} of its own time.",
+    ]
+    command = f"nox -s false_alarms -- --runs {len(same + slow)} --repeats {header.repeats}"
+    machine = describe_machine(header.environment)
+    return Page("How far compare can be trusted", blocks, command, machine, ["runs"])
 
 
-def table_row(title: str, comparisons: list[Changes]) -> str:
+def _row(title: str, comparisons: list[Changes]) -> list[object]:
     counts = Counter(each.status for each in comparisons)
     statuses = ExitStatus.CHECK_FAILED, ExitStatus.INCONCLUSIVE, ExitStatus.DONE
-    return f"| {title} | {len(comparisons)} | {' | '.join(str(counts[e]) for e in statuses)} |\n"
+    return [title, len(comparisons), *(counts[each] for each in statuses)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results/false-alarms"))
-    parser.add_argument("--runs", type=int, default=16)
-    parser.add_argument("--repeats", type=int, default=3, help="launches in a run")
-    parser.add_argument("--redraw", action="store_true", help="use the runs that --out holds")
-    options = parser.parse_args()
-    if not options.redraw:
-        store.require_unused(options.out)
-        measure(options.out, options.runs, options.repeats)
-    elif not any(options.out.glob("runs/*-same")):
-        raise InputError(f"{options.out} holds no runs to draw.")
-    text = page(options.out)
-    own_files.write(options.out, {"README.md": text.encode()})
-    print(text)
-
-
-if __name__ == "__main__":
-    with refusing("false_alarms"):
-        main()
+def main(
+    out: Out = Path("results/false-alarms"),
+    runs: Annotated[int, typer.Option(min=3)] = 16,
+    repeats: Annotated[int, typer.Option(min=1, help="Launches in a run.")] = 3,
+    redraw: Redraw = False,
+) -> None:
+    """Measure how often compare flags identical code, and how often it finds a slowdown."""
+    run_study(out, partial(measure, out, runs, repeats), draw, redraw)

@@ -5,15 +5,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 
-def render(folder: Path, content: dict[str, Any], prefix: str = "") -> None:
+def render(folder: Path, content: dict[str, Any], prefix: str = "", *templates: Path) -> None:
+    """`templates` are further folders to look in."""
+
     def embedded(path: str) -> str:  # so that the page can be sent on as one file
         return "data:image/png;base64," + base64.b64encode((folder / path).read_bytes()).decode()
 
     options: dict[str, Any] = {
-        "loader": PackageLoader("accum_bench.report"),
+        "loader": FileSystemLoader([*templates, Path(__file__).with_name("templates")]),
         "undefined": StrictUndefined,
         "trim_blocks": True,
         "lstrip_blocks": True,

@@ -5,27 +5,33 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from accum_bench.report import own_files
 from studies.calibration.catalogue import CORRECT_THROUGH_CHECK, OFF_BY_A_THOUSANDTH
 from studies.calibration.records import SUMMARY_FILE, TRIALS_FILE, Calibration
+from studies.harness import (
+    Block,
+    Heading,
+    Page,
+    Table,
+    describe_machine,
+)
 
 _PRECISIONS = ["fp64", "fp32", "bf16", "fp16"]
 _FLAGS = {
     "accum-bench": "ours_flags",
-    "`assert_close`": "assert_close_flags",
+    "assert_close": "assert_close_flags",
     "norm within 10%": "norm_flags",
 }
 
 _INTRODUCTION = """\
-The usual checks are `torch.testing.assert_close` with its defaults, and the gradient's norm within
+The usual checks are torch.testing.assert_close with its defaults, and the gradient's norm within
 10%. Both compare with the full batch in the same precision, on the same cases, windows and ranks.
 We wrote the specimens as well as the diagnosis, so a fault of another form may be named less often.
 Everything ran on a CPU."""
 _CASES = """\
-Each correct case is drawn by hypothesis, as `accum-bench verify` draws them, and given to one of
+Each correct case is drawn by hypothesis, as accum-bench verify draws them, and given to one of
 {strategies} correct strategies. bf16 and fp16 are autocast."""
 _THROUGH_CHECK = """\
-{cases:,} of these cases went through `check`, with a KL term against a frozen copy, a head of
+{cases:,} of these cases went through check, with a KL term against a frozen copy, a head of
 zeros, a parameter outside the model or equal counts. So did the specimens named "A with B"."""
 _FAULTS = """\
 Each specimen ran on single cases from the same draw, chosen by their shape so that its fault is
@@ -39,39 +45,42 @@ class Target(NamedTuple):
     is_met: bool
 
 
-def write_page(folder: Path) -> list[Target]:
+def targets_of(folder: Path) -> list[Target]:
+    return _targets(*_load(folder))
+
+
+def _load(folder: Path) -> tuple[Calibration, pd.DataFrame, pd.DataFrame]:
+    """The summary, the trials of correct specimens, and those of faulty ones."""
     stored = Calibration.model_validate_json((folder / SUMMARY_FILE).read_bytes())
     trials = pd.read_csv(folder / TRIALS_FILE, keep_default_na=False)
     trials["ours_flags"] = trials.verdict == "fail"
     trials["named"] = trials.cause == trials.true_cause
-    correct, faulty = trials[trials.true_cause == ""], trials[trials.true_cause != ""]
-    targets, machine = _targets(stored, correct, faulty), stored.environment
-    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
-    blocks = [
-        "# How good the verifier is",
-        _table(
+    return stored, trials[trials.true_cause == ""], trials[trials.true_cause != ""]
+
+
+def draw(folder: Path, plots: Path) -> Page:
+    stored, correct, faulty = _load(folder)
+    targets = _targets(stored, correct, faulty)
+    blocks: list[Block] = [
+        Table(
             ["target", "measured", "met"],
-            [[*t[:2], "yes" if t.is_met else "**no**"] for t in targets],
+            [[*t[:2], "yes" if t.is_met else "NO"] for t in targets],
         ),
         _INTRODUCTION,
-        "## False alarms on correct code",
+        Heading("False alarms on correct code"),
         *_cases(correct),
         _false_alarms(correct),
-        "## Faults caught",
-        _table(["precision", "cases", *_FLAGS], _by_precision(faulty)),
+        Heading("Faults caught"),
+        Table(["precision", "cases", *_FLAGS], _by_precision(faulty)),
         _FAULTS,
         _by_specimen(stored, faulty),
-        *_misses(trials),
-        "## Time and memory",
+        *_misses(pd.concat([correct, faulty])),
+        Heading("Time and memory"),
         *_costs(stored),
-        "## How this was run",
-        f"```sh\n{stored.command}\n```",
-        f"{machine.cpu}, {machine.cores} cores, {machine.system}; {versions}; started "
-        f"{stored.started}. The raw results are in [{TRIALS_FILE}]({TRIALS_FILE}) and "
-        f"[{SUMMARY_FILE}]({SUMMARY_FILE}).",
     ]
-    own_files.write(folder, {"README.md": "\n\n".join(blocks).encode() + b"\n"})
-    return targets
+    machine = f"{describe_machine(stored.environment)}; started {stored.started}"
+    files = [TRIALS_FILE, SUMMARY_FILE]
+    return Page("How good the verifier is", blocks, stored.command, machine, files)
 
 
 def _targets(stored: Calibration, correct: pd.DataFrame, faulty: pd.DataFrame) -> list[Target]:
@@ -109,7 +118,7 @@ def _targets(stored: Calibration, correct: pd.DataFrame, faulty: pd.DataFrame) -
             Target(
                 "at least 95% named rightly by the command", _out_of(named), named.mean() >= 0.95
             ),
-            Target("a default `verify` in at most 30 s", f"{slowest:.0f} s at most", slowest <= 30),
+            Target("a default verify in at most 30 s", f"{slowest:.0f} s at most", slowest <= 30),
         ]
     return targets
 
@@ -120,7 +129,7 @@ def _cases(correct: pd.DataFrame) -> list[str]:
     return [*blocks, _THROUGH_CHECK.format(cases=is_checked.sum())] if is_checked.any() else blocks
 
 
-def _false_alarms(correct: pd.DataFrame) -> str:
+def _false_alarms(correct: pd.DataFrame) -> Table:
     groups = [
         (name, correct[(correct.precision == name) & (correct.ranks == 1)]) for name in _PRECISIONS
     ]
@@ -132,7 +141,7 @@ def _false_alarms(correct: pd.DataFrame) -> str:
         [name, f"{len(own):,}", *_rates(own), _rate(own.verdict == "inconclusive")]
         for name, own in groups
     ]
-    return _table(["precision", "cases", *_FLAGS, "accum-bench inconclusive"], rows)
+    return Table(["precision", "cases", *_FLAGS, "accum-bench inconclusive"], rows)
 
 
 def _by_precision(faulty: pd.DataFrame) -> list[list[str]]:
@@ -140,7 +149,7 @@ def _by_precision(faulty: pd.DataFrame) -> list[list[str]]:
     return [[name, f"{len(own):,}", *_rates(own)] for name, own in [*groups, ("all", faulty)]]
 
 
-def _by_specimen(stored: Calibration, faulty: pd.DataFrame) -> str:
+def _by_specimen(stored: Calibration, faulty: pd.DataFrame) -> Table:
     commands = {each.specimen: each for each in stored.commands if each.true_cause}
     causes = dict(zip(faulty.specimen, faulty.true_cause, strict=True))
     causes |= {name: str(each.true_cause) for name, each in commands.items()}
@@ -149,27 +158,18 @@ def _by_specimen(stored: Calibration, faulty: pd.DataFrame) -> str:
         own, command = faulty[faulty.specimen == name], commands.get(name)
         said = f"{command.cause or command.verdict}, {command.seconds:.0f} s" if command else ""
         rows.append([cause, name, str(len(own) or ""), *_rates(own), _rate(own.named), said])
-    return _table(
-        ["true cause", "specimen", "cases", *_FLAGS, "named rightly", "the command"], rows
-    )
+    return Table(["true cause", "specimen", "cases", *_FLAGS, "named rightly", "the command"], rows)
 
 
-def _misses(trials: pd.DataFrame) -> list[str]:
+def _misses(trials: pd.DataFrame) -> list[Block]:
     missed = trials[~trials.named].groupby(["specimen", "verdict", "cause"]).size()
     rows = [[*key, str(count)] for key, count in missed.items()]
-    intro = f"Each has its case in the `replay` column of {TRIALS_FILE}."
-    return (
-        [
-            "## Other answers than the true one",
-            intro,
-            _table(["specimen", "verdict", "cause", "cases"], rows),
-        ]
-        if rows
-        else []
-    )
+    intro = f"Each has its case in the replay column of {TRIALS_FILE}."
+    table = Table(["specimen", "verdict", "cause", "cases"], rows)
+    return [Heading("Other answers than the true one"), intro, table] if rows else []
 
 
-def _costs(stored: Calibration) -> list[str]:
+def _costs(stored: Calibration) -> list[Block]:
     commands = [
         [str(each.ranks), each.parallel, each.verdict, f"{each.seconds:.0f}"]
         for each in stored.commands
@@ -197,11 +197,11 @@ def _costs(stored: Calibration) -> list[str]:
         "seconds",
     ]
     return [
-        "`accum-bench verify --strategy token_normalized`, from start to exit:",
-        _table(["ranks", "parallel", "verdict", "seconds"], commands),
-        "`check` on the built-in transformer, with one row of 24 tokens a micro-batch. The growth "
+        "accum-bench verify --strategy token_normalized, from start to exit:",
+        Table(["ranks", "parallel", "verdict", "seconds"], commands),
+        "check on the built-in transformer, with one row of 24 tokens a micro-batch. The growth "
         "of the resident set includes the float64 copy of the model and all activations.",
-        _table(titles, footprints),
+        Table(titles, footprints),
     ]
 
 
@@ -219,7 +219,3 @@ def _rate(flags: pd.Series) -> str:
 
 def _out_of(flags: pd.Series) -> str:
     return f"{flags.sum():,} of {len(flags):,} ({_rate(flags)})"
-
-
-def _table(titles: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *rows))

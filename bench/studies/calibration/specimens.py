@@ -1,6 +1,6 @@
 """Strategies with one known fault each. Try one with
 
-accum-bench verify --strategy accum_bench.calibration.specimens:averages_the_means
+PYTHONPATH=bench accum-bench verify --strategy studies.calibration.specimens:averages_the_means
 """
 
 from typing import Any
