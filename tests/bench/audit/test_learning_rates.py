@@ -36,4 +36,5 @@ def cosine(length):
 def test_only_another_curve_is_wrong(due, got, is_wrong, shows_at_once, ahead):
     curves = [[curve(step) for step in range(3 + ahead)] for curve in (due, got)]
     is_found = _first_astray(*curves, 3) is not None
-    assert is_found == is_wrong if ahead or shows_at_once else is_found <= is_wrong
+    # Rates set by hand are known for three steps only, in which the late faults are no faults yet.
+    assert is_found == (is_wrong and (shows_at_once or ahead > 0))

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -170,8 +171,15 @@ def test_a_loss_that_changes_from_pass_to_pass_is_never_passed_but_can_fail(laye
     assert checked(specimens.sums_the_means, model).cause == "not_divided"
 
 
-@pytest.mark.parametrize("strategy", [token_normalized, naive, lambda m, p, o: 1 / 0])
-def test_the_model_the_batch_and_the_random_state_are_left_alone(strategy):
+@pytest.mark.parametrize(
+    ("strategy", "outcome"),
+    [
+        (token_normalized, nullcontext()),
+        (naive, nullcontext()),
+        (lambda m, p, o: 1 / 0, pytest.raises(ValueError, match="ZeroDivisionError")),
+    ],
+)
+def test_the_model_the_batch_and_the_random_state_are_left_alone(strategy, outcome):
     model, batch = classifier(nn.BatchNorm1d(16), nn.Dropout(), nn.RReLU()), examples()
     mean_loss(model, batch).backward()
     model[0].bias.grad = None
@@ -191,10 +199,8 @@ def test_the_model_the_batch_and_the_random_state_are_left_alone(strategy):
         strategy(*args)
 
     before, python_state = copy.deepcopy(state()), random.getstate()
-    try:
+    with outcome:
         checked(meddling, model, batch)
-    except ValueError:
-        assert strategy not in (token_normalized, naive)
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert random.getstate() == python_state
     assert all(module.training for module in model.modules())
