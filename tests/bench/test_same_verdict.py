@@ -20,6 +20,7 @@ from accum_impls.verify._comparison import compare
 from accum_impls.verify._policy import judge_two_runs
 from accum_impls.verify._precision import gradient_left_by
 from studies.calibration import loops, specimens
+from tests import ROOT
 from tests.bench.conftest import accum_bench
 from tests.support.classifier import checked
 from tests.support.pretrained import tiny_config, tiny_model
@@ -54,9 +55,10 @@ def test_run(tmp_path, suite):
     due = VERDICTS
     lines = [f"by_{number} = tilted({by})" for number, by in enumerate(due)]
     imports = [
-        "import torch",
-        "from accum_bench.calibration import loops",
-        "from accum_bench.calibration.specimens import accumulates_in_bf16",
+        "import sys, torch",
+        f"sys.path.append({str(ROOT / 'bench')!r})",
+        "from studies.calibration import loops",
+        "from studies.calibration.specimens import accumulates_in_bf16",
     ]
     sources = map(inspect.getsource, (tilted, rounds_badly))
     (tmp_path / "own.py").write_text("\n".join([*imports, *sources, *lines]))

@@ -231,7 +231,7 @@ def test_results_of_other_commands_are_refused():
 
 
 def stored_runs(report, kind):
-    return sorted(REPORTS.glob(f"{report}/runs/*-{kind}"))
+    return sorted(REPORTS.glob(f"studies/{report}/runs/*-{kind}"))
 
 
 @pytest.mark.parametrize("report", ["false-alarms", "false-alarms-8"])

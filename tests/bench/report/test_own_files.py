@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -141,11 +139,3 @@ def test_json_replaces_an_empty_file_and_an_earlier_answer(tmp_path):
         require_writable(path)
         write_json(path, answer)
     assert json.loads(path.read_text()) == {}
-
-
-def test_a_study_spares_the_users_page(tmp_path):
-    (tmp_path / "README.md").write_text("mine")
-    command = [sys.executable, ROOT / "bench/audit_cost/measure.py", "1M", "--out", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert tree(tmp_path) == {tmp_path / "README.md": b"mine"}

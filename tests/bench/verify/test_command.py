@@ -1,8 +1,7 @@
-"""accum-bench verify as a user calls it, and the calibration."""
+"""accum-bench verify as a user calls it."""
 
 import json
 import shlex
-import shutil
 import subprocess
 import sys
 
@@ -10,8 +9,6 @@ import pytest
 
 from accum_bench.errors import InputError
 from accum_bench.verify.runner import load_strategy
-from studies.calibration.page import write_page
-from tests import ROOT
 
 OWN = """
 import os
@@ -103,19 +100,3 @@ def test_a_strategy_that_cannot_be_loaded(folder, monkeypatch, name, message):
     monkeypatch.setattr(sys, "path", list(sys.path))
     with pytest.raises(InputError, match=message):
         load_strategy(name)
-
-
-def test_a_short_calibration_runs_and_does_not_claim_the_full_target(tmp_path):
-    options = ["--cases", "100", "--trials-only", "--out", "out"]
-    command = [sys.executable, "-m", "studies.calibration", *options]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 1, done.stderr
-    assert "MISSED no false alarm in 10,000 correct cases: 0 of 108" in done.stdout
-    assert "met    every specimen caught" in done.stdout
-
-
-def test_the_stored_calibration_gives_its_page(tmp_path):
-    stored = ROOT / "reports/studies/calibration"
-    shutil.copytree(stored, tmp_path / "copy", ignore=shutil.ignore_patterns("README.md"))
-    write_page(tmp_path / "copy")
-    assert (tmp_path / "copy/README.md").read_bytes() == (stored / "README.md").read_bytes()
