@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import socket
 import subprocess
 
 import pandas as pd
@@ -19,18 +18,11 @@ from accum_bench.workloads.prepare import prepare_workloads
 from accum_bench.workloads.rebatch import windows_from
 from tests import ROOT
 from tests.bench.conftest import COMMAND, accum_bench
+from tests.support.ports import two_free_ports
 
 pytestmark = pytest.mark.timeout(400)
 
 EXAMPLE = shlex.quote(str(ROOT / "examples/own_work.py"))
-
-
-def two_free_ports():
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as first, socket.socket() as second:
-            port = first.getsockname()[1]
-            if port < 65535 and second.connect_ex(("127.0.0.1", port + 1)):
-                return port
 
 
 def test_two_nodes_shard_a_users_workload_and_the_first_writes_the_report(tmp_path):
