@@ -25,3 +25,14 @@ def tiny_model(model_type, **settings):
     config = tiny_config(model_type, use_cache=False, **settings)
     auto = pytest.importorskip("transformers").AutoModelForCausalLM
     return auto.from_config(config, experts_implementation="eager").eval()
+
+
+def save_tokenizer(folder, size=4):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = ["?", "end", "a", "b", *map(str, range(size - 4))]
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
+    )
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    wrapper = pytest.importorskip("transformers").PreTrainedTokenizerFast
+    wrapper(tokenizer_object=inner, eos_token="end").save_pretrained(folder)

@@ -8,7 +8,7 @@ from accum_bench.errors import InputError
 from accum_bench.suites.suite import load_suite
 from accum_bench.workloads import huggingface
 from accum_bench.workloads.prepare import prepare_workloads
-from tests.support.pretrained import tiny_config, tiny_model
+from tests.support.pretrained import save_tokenizer, tiny_config, tiny_model
 
 
 @pytest.fixture
@@ -21,17 +21,6 @@ def prepare(tmp_path):
         return prepare_workloads(load_suite("default", options), tmp_path, print)[0]
 
     return run
-
-
-def save_tokenizer(folder, size=4):
-    tokenizers = pytest.importorskip("tokenizers")
-    words = ["?", "end", "a", "b", *map(str, range(size - 4))]
-    inner = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
-    )
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    wrapper = pytest.importorskip("transformers").PreTrainedTokenizerFast
-    wrapper(tokenizer_object=inner, eos_token="end").save_pretrained(folder)
 
 
 def test_a_folder_brings_its_weights_and_its_tokenizer(tmp_path, prepare):
