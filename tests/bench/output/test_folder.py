@@ -3,6 +3,7 @@
 import resource
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -19,7 +20,7 @@ def test_two_runs_in_one_second_get_two_folders():
 
 def test_a_folder_in_use_cannot_be_resumed(tmp_path):
     write_results(tmp_path, [entry("tuned")])
-    code = "import sys, pathlib, accum_bench.store as s; s.reopen(pathlib.Path(sys.argv[1]))"
+    code = "import sys, pathlib, accum_bench.results.store as s; s.reopen(pathlib.Path(sys.argv[1]))"
     done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
     assert "Another run is still writing" in done.stderr
 
@@ -42,18 +43,18 @@ def test_resume_alone_stands_for_the_stored_options(tmp_path):
     assert with_stored_options(own) == own
 
 
-def test_a_write_that_fails_halfway_loses_nothing(tmp_path):
+def test_a_write_that_fails_halfway_loses_nothing(tmp_path, capsys):
     before = store.load(write_results(tmp_path, [entry("tuned")]))
-    output, said, note = Output(tmp_path, resume=True), [], Notice(workload="", message="a" * 99)
+    output, note = Output(tmp_path, resume=True), Notice(workload="", message="a" * 99)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     room = (tmp_path / store.FILE_NAME).stat().st_size + 20
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        status = output.fill(lambda: store.append(tmp_path, note), said.append)
+        status = output.fill(lambda: store.append(tmp_path, note), nullcontext())
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (status, store.load(tmp_path)) == (4, before)
-    assert "--resume" in said[0]
+    assert "--resume" in capsys.readouterr().err
     output.begin(before.header)
     store.append(tmp_path, note)
     assert store.load(tmp_path).records[-1] == note

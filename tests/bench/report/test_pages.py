@@ -24,7 +24,7 @@ def test_pages_fit_a_phone_and_their_tables_sort():
                 assert page.evaluate("document.documentElement.scrollWidth") <= width
             if report == "survey":
                 page.locator("a.block").nth(3).click()
-                page.locator("details[open] a[href^='scripts/']").wait_for(timeout=5000)
+                page.locator("details[open] code", has_text="scripts/").wait_for(timeout=5000)
         heading = page.locator("th", has_text="peak MiB")
         cells = page.locator(f"td:nth-child({heading.evaluate('e => e.cellIndex') + 1})")
         for is_descending in (False, True):

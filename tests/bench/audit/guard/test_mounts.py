@@ -34,7 +34,7 @@ os.rename("../lower/tmp/kept", "moved")
 AUDIT = """
 import os, pathlib, sys
 from accum_bench.audit.guard.kinds import OVERLAY
-from tests.audit.guarded import contents, ran
+from tests.bench.audit.guarded import contents, ran
 here = pathlib.Path.cwd()
 before = contents(here), contents(here.parent / "lower")
 os.chdir(sys.argv[2])
