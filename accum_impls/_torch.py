@@ -83,6 +83,15 @@ def set_saved(node: Node, name: str, value: Any) -> None:
     setattr(node, f"_saved_{name}", value)
 
 
+def has_saved_hooks(node: Node, name: str) -> bool:
+    return getattr(node, f"_raw_saved_{name}").unpack_hook is not None
+
+
+def replace_saved(node: Node, name: str, make: Callable[[], Tensor]) -> None:
+    """The node lets go of that tensor, and calls `make` whenever it needs it."""
+    getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: None, lambda _: make())
+
+
 def outputs_of(node: Node) -> list[Any]:
     """The `shape` and `dtype` of each result of the node's operation."""
     return node._input_metadata

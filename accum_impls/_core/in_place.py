@@ -15,11 +15,15 @@ from torch.autograd.graph import get_gradient_edge
 
 from accum_impls import _torch
 from accum_impls._core.autocast import matmul_dtype
-from accum_impls._torch import has_backward_hooks, is_compiled
+from accum_impls._core.cheap_activations import made_again, source_of
+from accum_impls._core.products import add_product_
+from accum_impls._torch import Node, has_backward_hooks, is_compiled
 
 # The weights that a running backward pass may write to, by id. Not thread-local, since CUDA runs
 # backward on threads of its own. A loss that calls autograd.grad() during forward finds it empty.
 _writable: dict[int, Tensor] = {}
+# A layer's weight in autocast's dtype. Autocast's own cache must not get a cast without a graph.
+_Casts = dict[nn.Module, tuple[Any, Tensor]]
 
 
 @contextmanager
@@ -29,9 +33,10 @@ def fused_layers(model: nn.Module) -> Iterator[list[Tensor]]:
     if any(is_compiled(module) for module in modules):
         modules = []  # a new forward would break the compiled graph
     forwards = {module: forward for module in modules if (forward := _fused_forward(module))}
+    casts: _Casts = {}
     try:
         for module, forward in forwards.items():
-            vars(module)["forward"] = partial(forward, module)
+            vars(module)["forward"] = partial(forward, module, casts)
         yield [module.get_parameter("weight") for module in forwards]
     finally:
         for module in forwards:
@@ -94,17 +99,30 @@ def _fused_forward(module: nn.Module) -> Callable[..., Tensor] | None:
     return None
 
 
-def _linear(module: nn.Linear, input: Tensor) -> Tensor:
-    weight, bias = module.weight, module.bias
-    # Under autocast the product is 16-bit and `.grad` is not, so a temporary is needed anyway.
-    if matmul_dtype(weight) != weight.dtype or not _is_ordinary(input):
+def _linear(module: nn.Linear, casts: _Casts, input: Tensor) -> Tensor:
+    bias: Tensor | None = module.bias
+    weight, dtype = module.weight, matmul_dtype(module.weight)
+    if not _is_ordinary(input) or (dtype != weight.dtype and input.dtype == torch.float64):
         return F.linear(input, weight, bias)
+    cast, source = None, source_of(input) if dtype == weight.dtype else None
+    if dtype != weight.dtype:
+        input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
+        cast = _cast_of(module, dtype, casts if torch.is_autocast_cache_enabled() else {})
     # Reshaped out here: autograd forbids in-place changes to a view made inside a Function.
     outputs, inputs = weight.shape
-    return _Linear.apply(input.reshape(-1, inputs), weight, bias).view(*input.shape[:-1], outputs)
+    flat = _Linear.apply(input.reshape(-1, inputs), weight, bias, cast, source)
+    return flat.view(*input.shape[:-1], outputs)
 
 
-def _embedding(module: nn.Embedding, input: Tensor) -> Tensor:
+def _cast_of(module: nn.Linear, dtype: torch.dtype, casts: _Casts) -> Tensor:
+    weight = module.weight
+    state = id(weight), _torch.version_of(weight), dtype
+    if module not in casts or casts[module][0] != state:
+        casts[module] = state, weight.detach().to(dtype)
+    return casts[module][1]
+
+
+def _embedding(module: nn.Embedding, _: _Casts, input: Tensor) -> Tensor:
     if not _is_ordinary(input):
         return F.embedding(input, module.weight, module.padding_idx)
     return _Embedding.apply(input, module.weight, module.padding_idx)
@@ -118,24 +136,40 @@ def _is_ordinary(input: Tensor) -> bool:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(input, weight)
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        cast: Tensor | None,
+        source: Node | None,
+    ) -> Tensor:
+        ctx.save_for_backward(input if source is None else None, weight, cast)
+        ctx.source = source
         ctx.parameter = weight  # checkpointing and offloading hand back a copy of what is saved
-        return F.linear(input, weight, bias)
+        return F.linear(input, weight if cast is None else cast, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
-        needs_input, needs_weight, needs_bias = ctx.needs_input_grad
+        input, weight, cast = ctx.saved_tensors
+        needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        if input is None:
+            input = made_again(ctx.source).reshape(-1, weight.shape[1])
         parameter, grad_weight = ctx.parameter, None
         if needs_weight and _may_add_to(parameter, ctx):
-            parameter.grad.addmm_(grad.T, input)
+            add_product_(parameter.grad, grad.T, input)
+        elif needs_weight and cast is not None and not torch.is_grad_enabled():
+            grad_weight = add_product_(torch.empty_like(weight), grad.T, input, keep=False)
         elif needs_weight:
             grad_weight = grad.T @ input
+        if cast is not None:  # a gradient penalty needs the graph back to the weight
+            weight = weight.to(cast.dtype) if torch.is_grad_enabled() else cast
         return (
             grad @ weight if needs_input else None,
             grad_weight,
             grad.sum(0) if needs_bias else None,
+            None,
+            None,
         )
 
 

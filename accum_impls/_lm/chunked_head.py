@@ -10,6 +10,7 @@ from accum_impls import _torch
 from accum_impls._core.autocast import without_autocast
 from accum_impls._core.buffer_pool import BufferPool, current_pool
 from accum_impls._core.in_place import is_writable
+from accum_impls._core.products import add_product_
 
 # Enough positions to keep a matrix product efficient, which takes more on a GPU.
 _CHUNK_ON_CPU = 256
@@ -121,7 +122,7 @@ def _run_chunks(
         pool.take(weight.shape, wide, weight.device) if needs[1] else None,
         weight.new_zeros(len(weight), dtype=wide) if needs[2] else None,
     )
-    if gradients.weight is not None and not (len(hidden) and dtype == wide):
+    if gradients.weight is not None and not len(hidden):
         gradients.weight.zero_()  # otherwise the first chunk overwrites it
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
@@ -152,10 +153,8 @@ def _run_chunks(
             torch.mm(slopes, weight, out=gradients.hidden[rows])
         elif gradients.hidden is not None:
             gradients.hidden[rows] = slopes @ weight
-        if gradients.weight is not None and dtype == wide:
-            gradients.weight.addmm_(slopes.T, chunk, beta=min(number, 1))
-        elif gradients.weight is not None:
-            gradients.weight.add_(slopes.T @ chunk)
+        if gradients.weight is not None:
+            add_product_(gradients.weight, slopes.T, chunk, keep=number > 0)
     pool.leave(buffer)
     return loss, gradients
 

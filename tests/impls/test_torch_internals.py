@@ -100,6 +100,16 @@ def test_what_a_node_has_saved():
     assert not _torch.is_custom_function(node)
 
 
+def test_a_saved_tensor_can_be_replaced():
+    first, second = (torch.ones((), requires_grad=True) for _ in range(2))
+    product = first * second
+    assert not _torch.has_saved_hooks(product.grad_fn, "other")
+    _torch.replace_saved(product.grad_fn, "other", lambda: torch.tensor(7.0))
+    assert _torch.has_saved_hooks(product.grad_fn, "other")
+    product.backward()
+    assert (first.grad, second.grad) == (7, 1)
+
+
 def test_a_custom_function_during_backward():
     class Product(torch.autograd.Function):
         @staticmethod
@@ -201,6 +211,7 @@ def test_no_other_file_uses_a_private_name_of_torchs():
     for path, tree in trees.items():
         nodes = list(ast.walk(tree))
         own = {each.name for each in nodes if isinstance(each, ast.FunctionDef)}
+        own |= {"_replace"}  # a named tuple's
         own |= {each.id for each in nodes if isinstance(each, ast.Name)}
         attributes = [each for each in nodes if isinstance(each, ast.Attribute)]
         own |= {each.attr for each in attributes if ast.unparse(each.value) in ("self", "cls")}

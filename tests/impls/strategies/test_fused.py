@@ -1,5 +1,7 @@
 """`fused` on models that do more than call each layer once."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -181,3 +183,91 @@ def test_restores_the_model_after_an_error():
     with pytest.raises(KeyError, match="mine"):
         fused(model, [make_batch(RAGGED)], Objective(broken, lambda batch: 1))
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("build", [lambda: Checkpointed(False), lambda: GradientPenalty(*layers())])
+def test_under_autocast_it_gives_autograds_gradient_in_fp32(build, dtype, device):
+    def gradient(strategy):
+        model.zero_grad()
+        with torch.autocast(device, dtype):
+            strategy(model, split(batch, 2), squares)
+        return torch.cat([each.grad.flatten() for each in model.parameters() if each.ndim == 2])
+
+    model, batch = build().to(device), torch.randn(40, 4, device=device)
+    squares = Objective(lambda model, x: model(x).float().square().sum(), len)
+    due, got = gradient(token_normalized), gradient(fused)
+    assert got.dtype == torch.float32
+    assert (got - due).norm() < torch.finfo(dtype).eps * due.norm()
+
+
+def layers():
+    return nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)
+
+
+def test_under_autocast_a_later_pass_makes_no_fp32_temporary_and_no_cast():
+    def new_tensors(strategy, passes):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16), NewTensors(7 * 11) as seen:
+            strategy(model, [torch.randn(2, 7)] * passes, sums)
+        return seen.count
+
+    model, sums = nn.Linear(7, 11), Objective(lambda model, x: model(x).float().sum(), len)
+    assert new_tensors(fused, 5) - new_tensors(fused, 4) == 1  # the product, in bf16
+    assert new_tensors(token_normalized, 5) - new_tensors(token_normalized, 4) == 2
+
+
+class Gated(nn.Module):
+    """`meddle` gets the gate, the product and the result."""
+
+    def __init__(self, meddle=lambda *_: 0):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(4, 4) for _ in range(3))
+        self.meddle = meddle
+
+    def forward(self, x):
+        product = (gate := nn.functional.silu(self.gate(x))) * self.up(x)
+        extra = self.meddle(gate, product, None)
+        result = self.down(product)
+        return result + extra + self.meddle(gate, product, result)
+
+
+MEDDLING = {
+    "nothing": lambda gate, product, result: 0,
+    "another use": lambda gate, product, result: gate * product,
+    "in place": lambda gate, product, result: 0 if result is not None else 0 * product.mul_(3),
+    "unseen": lambda gate, product, result: (
+        0 if result is not None else product.detach().mul_(3) * 0
+    ),
+    "a penalty": lambda gate, product, result: (
+        0
+        if result is None
+        else torch.autograd.grad(result.square().sum(), gate, create_graph=True)[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("meddle", MEDDLING.values(), ids=MEDDLING)
+def test_an_input_that_is_made_again_in_backward_is_the_same(meddle):
+    squares, batch = (
+        Objective(lambda model, x: model(x).square().sum(), len),
+        torch.randn(6, 4).double(),
+    )
+    step = lambda model: fused(model, split(batch, 2), squares)  # noqa: E731
+    mean = lambda model, batch: squares.loss(model, batch) / 6  # noqa: E731
+    assert error_of(step, Gated(meddle), batch, mean) < 1e-12
+
+
+@pytest.mark.parametrize(("strategy", "kept"), [(token_normalized, True), (fused, False)])
+def test_a_gate_and_its_product_are_not_kept(strategy, kept):
+    def note(gate, product, result):
+        storages[:] = [weakref.ref(each.untyped_storage()) for each in (gate, product)]
+        return 0
+
+    def loss(model, x):
+        total = model(x).sum()
+        assert [each() is not None for each in storages] == [kept] * 2
+        return total
+
+    storages = []
+    strategy(Gated(note), [torch.randn(2, 4)], Objective(loss, len))
