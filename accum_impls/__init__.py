@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from accum_impls._batches.packing import pack
 from accum_impls._batches.splitting import split, split_by_tokens, windows
 from accum_impls._core.fp32_sums import with_fp32_sums
 from accum_impls._core.oom import with_oom_backoff
@@ -31,6 +32,7 @@ __all__ = [
     "loss_scaled",
     "naive",
     "no_sync",
+    "pack",
     "split",
     "split_by_tokens",
     "token_normalized",

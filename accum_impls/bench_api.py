@@ -4,11 +4,13 @@ This is not for users: it changes with the command. It must load with torch alon
 survey's worker imports it in other environments.
 """
 
+from accum_impls._batches.packs import read_pack
 from accum_impls._batches.rows import map_fields, row_count, take_rows
 from accum_impls._containers import attributes_of, map_tensors, member, tensors_in
 from accum_impls._core.oom import OUT_OF_MEMORY
+from accum_impls._core.parallel import Ranks
 from accum_impls._core.terms import mean_loss
-from accum_impls._core.window import Window
+from accum_impls._core.window import Window, recut
 from accum_impls._loss_graph.term_weights import Reading
 from accum_impls._objective import IGNORE_INDEX
 from accum_impls._torch import uncompiled
@@ -93,6 +95,7 @@ __all__ = [
     "Gradient",
     "Interception",
     "Precision",
+    "Ranks",
     "Reading",
     "Runner",
     "Sample",
@@ -140,7 +143,9 @@ __all__ = [
     "quote",
     "ratio",
     "read_case",
+    "read_pack",
     "recomputing",
+    "recut",
     "refuse_shared_state",
     "repeated_blocks",
     "replay",

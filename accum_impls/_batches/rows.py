@@ -15,7 +15,8 @@ from accum_impls._batches.lists import ONLY_FIELDS, ONLY_ROWS, FieldList, Holds,
 from accum_impls._batches.lists import readings_of as readings_of_list
 from accum_impls._containers import is_array, members_of, with_members
 
-_PACKED = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q", "cu_seq_lens")
+RECORD = "packing"  # the key under which a piece of pack() keeps its rows
+PACKED_BOUNDS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q", "cu_seq_lens")
 # These have an entry for each class or position, also when that is the number of rows.
 _NOT_BY_ROW = ("class_weight", "class_weights", "pos_weight", "cache_position")
 _KEEP_IT_OUT = "Keep what all rows share in the objective, not in the batch."
@@ -167,7 +168,7 @@ def take_from(field: Any, rows: slice | list[int]) -> Any:
 
 
 def _refuse_by_name(members: Any, path: str) -> None:
-    for name in _PACKED:
+    for name in PACKED_BOUNDS:
         if members.get(name) is not None:
             raise ValueError(
                 f"This batch is packed already: {path} has {name}, and its rows lie end to end. "

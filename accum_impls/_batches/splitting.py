@@ -65,10 +65,7 @@ def split_by_tokens(
     row, and `trim(micro_batch, length)`. With `ranks`, each rank passes the same whole batch and
     gets its share, which is as much work as any other's.
     """
-    _require_positive("max_tokens", max_tokens)
-    _require_positive("ranks", ranks)
-    if rank not in range(ranks):
-        raise ValueError(f"rank must be from 0 to {ranks - 1}, one below ranks, not {rank!r}.")
+    require_share(max_tokens, rank, ranks)
     fields, group = Fields(batch), groups_by_rank
     given = lengths(batch) if callable(lengths) else lengths
     if given is not None and len(given) != fields.rows:
@@ -109,6 +106,13 @@ def _pass_cost(max_tokens: int) -> int:
     if is_for_a_gpu:  # it often waits for the host, whatever a pass holds
         return max_tokens
     return min(_PASS_COST_ON_CPU, max_tokens // 16)  # a small budget says that tokens are dear
+
+
+def require_share(max_tokens: int, rank: int, ranks: int) -> None:
+    _require_positive("max_tokens", max_tokens)
+    _require_positive("ranks", ranks)
+    if rank not in range(ranks):
+        raise ValueError(f"rank must be from 0 to {ranks - 1}, one below ranks, not {rank!r}.")
 
 
 def _require_positive(name: str, value: int) -> None:

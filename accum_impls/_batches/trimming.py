@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accum_impls._batches.rows import Fields, take_from
+from accum_impls._batches.rows import RECORD, Fields, take_from
 from accum_impls._containers import is_array, member, members_of, with_members
 from accum_impls._objective import IGNORE_INDEX
 
-_MASK = "attention_mask"
+MASK = "attention_mask"
 # A sequence's fields by transformers' names, with a prefix or suffix as in rejected_input_ids.
 _PER_TOKEN = re.compile(
     r"(.*?)(attention_mask|input_ids|inputs_embeds|token_type_ids|position_ids|offset_mapping"
     r"|special_tokens_mask|shift_labels|labels)(.*)"
 )
-_RECORD = "_accum_impls_trim"
+_ON_THE_MASK = "_accum_impls_trim"
 
 
 class Trim(NamedTuple):
@@ -31,7 +31,7 @@ class Padding:
     """Where the rows of a batch end. Leading padding stays: cutting it would shift positions."""
 
     def __init__(self, batch: Any, fields: Fields) -> None:
-        mask = member(batch, _MASK)
+        mask = member(batch, MASK)
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             raise ValueError(
                 "split_by_tokens needs an attention_mask tensor of shape (rows, positions) in the "
@@ -54,6 +54,11 @@ class Padding:
         self._cut: set[str] = set()
         # A field that is as wide as the mask, and cannot be shown to follow it.
         self.obstacle = self._first_obstacle()
+        # One that cannot go into a pack, as the fields inside another container cannot.
+        cut = {id(fields.by_path[path]) for path in self._cut} & {
+            *map(id, self._sequences.values())
+        }
+        self.other_field = next((p for p, v in fields.by_path.items() if id(v) not in cut), None)
         self.has_other_matrices = any(
             path not in self._cut
             and not _PER_TOKEN.fullmatch(path)
@@ -61,7 +66,7 @@ class Padding:
             and field.ndim > 1
             for path, field in fields.by_path.items()
         )
-        self._record = trim_of(batch) or Trim(
+        self.record = trim_of(batch) or Trim(
             self.width,
             highest_position(batch) or 0,
             {name: self._filler(value) for name, value in self._sequences.items()},
@@ -72,7 +77,7 @@ class Padding:
             return take_from(field[:, :length] if path in self._cut else field, rows)
 
         piece = self._fields.map(cut)
-        note_trim(piece, self._record)
+        note_trim(piece, self.record)
         return piece
 
     def _used_columns(self, name: Any, value: Tensor) -> Tensor | None:
@@ -80,7 +85,7 @@ class Padding:
         named = _PER_TOKEN.fullmatch(str(name))
         if named is None or value.ndim != 2:
             return None
-        if named[2] == _MASK:
+        if named[2] == MASK:
             return value != 0
         return value != IGNORE_INDEX if named[2].endswith("labels") else None
 
@@ -102,7 +107,7 @@ class Padding:
 
     def _has_a_mask(self, name: Any) -> bool:
         named = _PER_TOKEN.fullmatch(str(name))
-        return named is not None and f"{named[1]}{_MASK}{named[3]}" in self._sequences
+        return named is not None and f"{named[1]}{MASK}{named[3]}" in self._sequences
 
     def _ends_with_the_rows(self, field: Any) -> bool:
         if not isinstance(field, Tensor) or field.shape[1:2] != (self.width,):
@@ -123,17 +128,19 @@ class Padding:
 
 
 def trim_of(batch: Any) -> Trim | None:
-    values = getattr(member(batch, _MASK), _RECORD, None)
+    values = getattr(member(batch, MASK), _ON_THE_MASK, None)
+    if isinstance(record := member(batch, RECORD), dict) and record.get("origin"):
+        values = record["origin"][0]
     return None if values is None else Trim(*values)
 
 
 def note_trim(piece: Any, record: Trim | None) -> None:
-    if record is not None:
-        setattr(member(piece, _MASK), _RECORD, tuple(record))  # torch.load takes no class
+    if record is not None and member(piece, MASK) is not None:
+        setattr(member(piece, MASK), _ON_THE_MASK, tuple(record))  # torch.load takes no class
 
 
 def width_of(batch: Any) -> int | None:
-    for name in ("input_ids", "inputs_embeds", _MASK):
+    for name in ("input_ids", "inputs_embeds", MASK):
         if isinstance(value := member(batch, name), Tensor) and value.ndim > 1:
             return value.shape[1]
     return None

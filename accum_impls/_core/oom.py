@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accum_impls._batches.rows import row_count
-from accum_impls._batches.splitting import split
+from accum_impls._batches.packing import rows_of, split_rows
 from accum_impls._core.deferred_sync import deferring_sync
 from accum_impls._core.model_state import ModelState, RandomState
 from accum_impls._core.parallel import Ranks
@@ -64,8 +63,8 @@ class _Backoff:
     def _cut(self, batch: Any) -> list[Any]:
         return (
             [batch]
-            if self.rows is None or row_count(batch) <= self.rows
-            else split(batch, self.rows)
+            if self.rows is None or rows_of(batch) <= self.rows
+            else split_rows(batch, self.rows)
         )
 
     def _attempt(
@@ -83,7 +82,7 @@ class _Backoff:
                     raise
                 if deferral.ranks is None:
                     _require_a_single_rank(Ranks(model, options.get("group")), error)
-        largest = max(map(row_count, pieces), default=1)
+        largest = max(map(rows_of, pieces), default=1)
         outcome = _TOO_LARGE if largest > 1 else _ONE_ROW_TOO_LARGE
         if largest > 1:
             self.rows = -(-largest // 2)

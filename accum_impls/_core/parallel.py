@@ -148,6 +148,11 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is model else unwrap(inner)
 
 
+def finds_unused_parameters(model: nn.Module) -> bool:
+    wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
+    return any(each.find_unused_parameters for each in wrappers)
+
+
 class _VisitWithoutGradient(torch.autograd.Function):
     """Its backward runs each parameter's hooks, DDP's among them, and changes no gradient."""
 

@@ -119,7 +119,9 @@ class Stream:
         window.backward(mean_loss(sums, {name: self._provisional}))
 
     def _run(self, micro_batches: list[Any]) -> WindowResult:
-        window = Window(self._model, micro_batches, self._objective, self._scaler, self._group)
+        window = Window(
+            self._model, micro_batches, self._objective, self._scaler, self._group, may_recut=True
+        )
         global_counts = window.global_counts()
         for batch, syncs in window:
             with window.ranks.average_gradients(syncs):

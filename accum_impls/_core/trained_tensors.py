@@ -1,7 +1,7 @@
 """The tensors that a window gives a gradient: the model's, and any that live in the loss."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -37,7 +37,7 @@ class Trained:
         return outputs
 
     def following(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(self._call, function)
+        return update_wrapper(partial(self._call, function), function)  # with its attributes
 
     def has_gradients(self) -> Tensor | None:
         """Whether any is not zero, without waiting for the device. None if there are none."""

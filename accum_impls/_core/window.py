@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from accum_impls._batches.rows import row_count
+from accum_impls._batches.packing import rows_of
 from accum_impls._core.autocast import without_autocast
 from accum_impls._core.deferred_sync import current_deferral
 from accum_impls._core.filler_passes import fillers_for, require_equal_passes
@@ -24,7 +24,11 @@ from accum_impls._objective import Objective, WindowResult
 
 
 class Window:
-    """The micro-batches of one optimizer step on this rank. An open one is given them later."""
+    """The micro-batches of one optimizer step on this rank. An open one is given them later.
+
+    `may_recut` is for a strategy whose gradient is the same however the rows are split. The loss
+    may then put other micro-batches with the same rows in place of those that it cannot run.
+    """
 
     def __init__(
         self,
@@ -36,6 +40,7 @@ class Window:
         *,
         sync_each: bool = False,
         is_open: bool = False,
+        may_recut: bool = False,
     ) -> None:
         self._micro_batches = as_list(micro_batches)
         self._model, self._objective, self._scaler = model, objective, scaler
@@ -43,6 +48,8 @@ class Window:
         self.device = self.ranks.device
         if not (self._micro_batches or self.ranks.size > 1 or is_open):
             raise ValueError("A window needs at least one micro-batch.")
+        if may_recut:
+            self._micro_batches = recut(model, self._micro_batches, objective, self.ranks)
         self._loss_dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)
         self._totals = Totals(self.ranks)
         self._local_sums: Terms = {}
@@ -114,7 +121,7 @@ class Window:
 
     def global_rows(self) -> Tensor:
         """The rows of all micro-batches on all ranks. One collective."""
-        local_rows = sum(row_count(batch) for batch in self._micro_batches)
+        local_rows = sum(rows_of(batch) for batch in self._micro_batches)
         return self.ranks.sum(as_terms({"rows": local_rows}, self.device)["rows"])
 
     def forward(self, batch: Any) -> Terms:
@@ -197,6 +204,11 @@ class Window:
             return
         with self.ranks.average_gradients(syncs):
             self.backward(0 * torch.stack(list(self.trial_forward(filler).values())).sum())
+
+
+def recut(model: nn.Module, batches: list[Any], objective: Objective, ranks: Ranks) -> list[Any]:
+    own = getattr(objective.loss, "recut", None)
+    return batches if own is None else own(model, batches, ranks)
 
 
 def _counts_of(objective: Objective, device: torch.device, batch: Any) -> Terms:

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accum_impls import _torch
-from accum_impls._containers import values_in
+from accum_impls._batches.packs import read_pack
+from accum_impls._batches.rows import RECORD
+from accum_impls._containers import member, values_in
 from accum_impls._objective import IGNORE_INDEX
 
 _MOVES = {"__getitem__", "clone", "contiguous", "flatten", "long", "pad", "reshape", "roll", "view"}
@@ -32,7 +34,9 @@ def next_tokens(batch: Mapping[str, Any]) -> Tensor:
 
 
 def count_targets(batch: Mapping[str, Any]) -> Tensor:
-    # Nothing predicts the first token, so its label never enters the loss.
+    # Nothing predicts a row's first token, so its label never enters the loss.
+    if member(batch, RECORD) is None and (pack := read_pack(batch)) is not None:
+        batch = pack.tokens()
     labels, shifted = labels_of(batch), batch.get("shift_labels")
     return ((labels[:, 1:] if shifted is None else shifted) != IGNORE_INDEX).sum()
 

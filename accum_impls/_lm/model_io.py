@@ -15,6 +15,15 @@ def accepts(model: nn.Module, argument: str) -> bool:
     return any(each.name == argument or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
+def cache_switch(model: nn.Module) -> dict[str, bool]:
+    has_a_cache = hasattr(getattr(model, "config", None), "use_cache")
+    return {"use_cache": False} if has_a_cache and accepts(model, "use_cache") else {}
+
+
+def without_labels(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name != "labels"}
+
+
 def head_of(model: nn.Module) -> nn.Module | None:
     find = getattr(model, "get_output_embeddings", None)
     head = find() if callable(find) else None

@@ -1,12 +1,14 @@
 """The objective, whose sum and count are those of the model's own loss."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from accum_impls._batches.packs import read_pack
 from accum_impls._lm.labels import count_targets
-from accum_impls._lm.passes import Options, summed_loss
+from accum_impls._lm.passes import Options, runnable, summed_loss
 from accum_impls._objective import Objective
 
 
@@ -20,7 +22,8 @@ def causal_lm(
 
     A batch is a mapping of the model's inputs and unshifted `labels`, with -100 where there is no
     target. It may stay on the CPU. The loss is the model's own, or else the next token's
-    cross-entropy. What it was divided by is read off each pass.
+    cross-entropy. What it was divided by is read off each pass. A batch may be packed, by `pack`
+    or by a collator. If a trial shows that the model would mix its rows, they run unpacked.
 
     Args:
         chunked_head: Compute logits for supervised positions only, a chunk at a time. A model that
@@ -32,9 +35,20 @@ def causal_lm(
 
     Its loss raises a ValueError, with the cause, where the gradient would not be the full batch's.
     """
-    options = Options(chunked_head, count or count_targets, per_micro_batch_statistics)
+    options = Options(
+        chunked_head, _by_rows(count) if count else count_targets, per_micro_batch_statistics
+    )
 
     def loss(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         return summed_loss(model, batch, options)
 
+    vars(loss)["recut"] = partial(runnable, options=options)  # see Window
     return Objective(loss, options.count)
+
+
+def _by_rows(count: Callable[[Any], Tensor | float]) -> Callable[[Any], Tensor | float]:
+    def count_rows(batch: Any) -> Tensor | float:
+        pack = read_pack(batch)
+        return count(batch if pack is None else pack.padded())
+
+    return count_rows

@@ -12,7 +12,7 @@ from accum_impls._lm.additivity import additivity_of
 from accum_impls._lm.denominator import Sizes, denominator_of, is_a_lone_cross_entropy
 from accum_impls._lm.labels import COUNTS, Labels, count_targets
 from accum_impls._lm.model_io import loss_of
-from accum_impls._loss_graph.reductions import ignored_by, terms_of
+from accum_impls._loss_graph.reductions import Term, ignored_by, terms_of
 from accum_impls._objective import IGNORE_INDEX
 
 Count = Callable[[Mapping[str, Any]], Tensor]
@@ -20,12 +20,29 @@ Count = Callable[[Mapping[str, Any]], Tensor]
 
 def count_when_compiled(model: nn.Module, inputs: Mapping[str, Any]) -> Count | None:
     """Read off an uncompiled pass. None where it may depend on which ids the labels are."""
+    return _count_and_terms(model, inputs)[0]
+
+
+def is_plain(model: nn.Module, inputs: Mapping[str, Any], may_be_opaque: bool = True) -> bool:
+    """Whether the loss is one cross-entropy of the next tokens, whatever row or place they have."""
+    count, terms = _count_and_terms(model, inputs)
+    return count is count_targets and (not terms or is_one_mean(terms, may_be_opaque))
+
+
+def is_one_mean(terms: list[Term], may_be_opaque: bool = True) -> bool:
+    is_a_kernel = may_be_opaque and len(terms) == 1 and terms[0].is_opaque
+    return is_a_kernel or is_a_lone_cross_entropy(terms)
+
+
+def _count_and_terms(
+    model: nn.Module, inputs: Mapping[str, Any]
+) -> tuple[Count | None, list[Term]]:
     sample, targets = trial_passes.labelled_sample(model, inputs)
     tracked = {name: Labels.of(each, each) for name, each in targets.items()}
     with torch.enable_grad():
         loss = loss_of(trial_passes.run(model, sample | tracked))
     if loss is None:  # causal_lm takes the cross-entropy itself
-        return count_targets
+        return count_targets, []
     used = {name for each in tracked.values() for name in getattr(each, "computations", ())}
     terms = terms_of(loss)
     hidden = count_of_a_kernel(model, inputs) if any(each.is_opaque for each in terms) else None
@@ -34,17 +51,17 @@ def count_when_compiled(model: nn.Module, inputs: Mapping[str, Any]) -> Count | 
         terms, Sizes(1, trial_passes.LABELLED_TOKENS, counts, hidden and hidden(targets))
     )
     if found.obstacle or found.count is None:
-        return None
+        return None, terms
     if hidden is None:
         entropies = [each.node for each in terms if each.kind.startswith("NllLoss")]
         if used != {"cross_entropy"} or any(
             _torch.saved(each, "weight") is not None or ignored_by(each) != IGNORE_INDEX
             for each in entropies
         ):
-            return None
+            return None, terms
         if not is_a_lone_cross_entropy(terms) and not additivity_of(model, inputs).holds:
-            return None
-    return next((count for count in COUNTS if count(targets) == found.count), None)
+            return None, terms
+    return next((count for count in COUNTS if count(targets) == found.count), None), terms
 
 
 @torch.no_grad()

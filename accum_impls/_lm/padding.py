@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accum_impls._batches.trimming import MASK
 from accum_impls._core.autocast import matmul_dtype, rounding_bound
 from accum_impls._lm import trial_passes
 from accum_impls._lm.deferred_logits import deferring
@@ -15,22 +16,24 @@ from accum_impls._lm.labels import labels_of
 from accum_impls._lm.model_io import accepts, head_of, logits_of, loss_of
 from accum_impls._objective import IGNORE_INDEX
 
-MASK = "attention_mask"
 # With others, such as position_ids, a missing mask can mean packed rows.
 _HARMLESS_INPUTS = {"input_ids", MASK, "use_cache"}
 _TOKENS = 8
 
 
 @dataclass(frozen=True)
-class _Outcome:
-    features: Tensor  # what went into the head or came out of it, for the first tokens
+class Outcome:
+    features: Tensor  # what went into the head or came out of it, for some tokens
     loss: Tensor | None
     bound: float
 
-    def is_close_to(self, other: "_Outcome") -> bool:
+    def gap_to(self, other: "Outcome") -> float:
         """By the median position, since in 16 bits a router may choose otherwise for one."""
         gaps = (self.features - other.features).norm(dim=-1) / other.features.norm(dim=-1)
-        if gaps.nan_to_num().median() > self.bound:
+        return gaps.nan_to_num().median().item()
+
+    def is_close_to(self, other: "Outcome") -> bool:
+        if self.gap_to(other) > self.bound:
             return False
         if self.loss is None or other.loss is None:
             return True
@@ -63,7 +66,7 @@ def never_looks_ahead(model: nn.Module, inputs: Mapping[str, Any], shape: torch.
     padded[:, _TOKENS:], other_ids[:, _TOKENS:] = 0, (ids[:, _TOKENS:] == 0).to(ids.dtype)
     bare = without_mask(sample)
     given = (bare | {MASK: padded}, bare, bare | {"input_ids": other_ids})
-    masked, unmasked, changed = (_outcome(model, each, _TOKENS, defers=True) for each in given)
+    masked, unmasked, changed = (outcome_of(model, each, slice(_TOKENS), True) for each in given)
     if masked is None or unmasked is None or changed is None:  # it insists on a mask
         return False
     return torch.equal(unmasked.features, changed.features) and masked.is_close_to(unmasked)
@@ -81,14 +84,14 @@ def ignores_padding(
     if "input_ids" in long and accepts(model, "labels"):
         long["labels"] = long["input_ids"].masked_fill(long[MASK] == 0, IGNORE_INDEX)
     short = {n: v[:, :tokens].clone() if getattr(v, "ndim", 0) > 1 else v for n, v in long.items()}
-    padded, cut = (_outcome(model, each, tokens, defers) for each in (long, short))
+    padded, cut = (outcome_of(model, each, slice(tokens), defers) for each in (long, short))
     return None if padded is None or cut is None else cut.is_close_to(padded)
 
 
 @torch.no_grad()
-def _outcome(
-    model: nn.Module, inputs: dict[str, Any], tokens: int, defers: bool
-) -> _Outcome | None:
+def outcome_of(
+    model: nn.Module, inputs: dict[str, Any], tokens: slice = slice(None), defers: bool = False
+) -> Outcome | None:
     head: Any = head_of(model)
     dtypes: list[torch.dtype] = []
     with ExitStack() as stack:
@@ -107,7 +110,7 @@ def _outcome(
             return None
         features, dtypes = loss.view(1, 1, 1), [*dtypes, *_narrowest(model)]
     bound = rounding_bound([*dtypes, features.dtype], features.device)
-    return _Outcome(features.flatten(0, -2)[:tokens].double(), loss, bound)
+    return Outcome(features.flatten(0, -2)[tokens].double(), loss, bound)
 
 
 def _dtypes(output: Any) -> list[torch.dtype]:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from accum_impls import _torch
 from accum_impls._core.in_place import is_plain_linear
-from accum_impls._core.parallel import fsdp2_modules, unwrap
+from accum_impls._core.parallel import finds_unused_parameters, fsdp2_modules, unwrap
 from accum_impls._lm.model_io import head_of
 from accum_impls._torch import has_backward_hooks, has_forward_hooks, is_compiled
 
@@ -20,8 +20,10 @@ def obstacle_to_chunking(model: nn.Module) -> str | None:
     if not is_plain_linear(head):
         return f"has a head ({type(head).__name__}) that is not a plain nn.Linear"
     holders = _holders_of(head, model)
-    if compiles_its_loss(model) or is_compiled(head):
-        return "is compiled"
+    if is_compiled(head):
+        return "has a head that is compiled on its own"
+    if compiles_its_loss(model) and (fsdp2_modules(holders) or finds_unused_parameters(model)):
+        return "is compiled as a whole, inside FSDP2 or a DDP that looks for unused parameters"
     # FSDP2 gathers the head's weight for its unit's forward pass, and reshards in a hook.
     if (units := fsdp2_modules([*holders, head])) and units != [inner]:
         return "is sharded in a way that leaves its head whole only inside the head's forward"

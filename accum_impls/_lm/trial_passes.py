@@ -35,6 +35,9 @@ class Answers:
             self._known[question] = trial()
         return self._known[question]
 
+    def change(self, question: Any, answer: Any) -> None:
+        self._known[question] = answer
+
 
 def sample_of(inputs: Mapping[str, Any], shape: torch.Size, width: int) -> dict[str, Any]:
     """One unmasked row of that width, without inputs such as images."""

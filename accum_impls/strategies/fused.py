@@ -26,7 +26,9 @@ def fused(
     Autograd makes a new gradient for each weight and micro-batch, then adds it. Here linear
     layers and embeddings skip that temporary. The model is as it was when this returns or raises.
     """
-    window = Window(model, micro_batches, objective, scaler, group, sync_each=sync_each)
+    window = Window(
+        model, micro_batches, objective, scaler, group, sync_each=sync_each, may_recut=True
+    )
     global_counts = window.global_counts()
     with fused_layers(model) as weights, using_pool():
         for batch, syncs in window:

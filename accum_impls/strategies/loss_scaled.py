@@ -5,7 +5,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 
-from accum_impls._batches.rows import row_count
+from accum_impls._batches.packing import rows_of
 from accum_impls._core.terms import mean_loss
 from accum_impls._core.window import Window
 from accum_impls._objective import Objective, WindowResult
@@ -30,5 +30,5 @@ def loss_scaled(
         with window.ranks.average_gradients(syncs):
             local_mean = mean_loss(window.forward(batch), window.counts(batch))
             # The shares add up to 1 over all ranks, and DDP averages: × ranks makes that a sum.
-            window.backward(local_mean * row_count(batch) / global_rows * window.ranks.size)
+            window.backward(local_mean * rows_of(batch) / global_rows * window.ranks.size)
     return window.result()

@@ -23,7 +23,9 @@ def token_normalized(
 
     Equals the full batch whenever the loss adds up over rows, however the rows are split.
     """
-    window = Window(model, micro_batches, objective, scaler, group, sync_each=sync_each)
+    window = Window(
+        model, micro_batches, objective, scaler, group, sync_each=sync_each, may_recut=True
+    )
     global_counts = window.global_counts()
     for batch, syncs in window:
         with window.ranks.average_gradients(syncs):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from hypothesis import strategies as st
 
 from accum_bench.run.worker.parallelize import parallelize
-from accum_impls import causal_lm, fused, split_by_tokens
+from accum_impls import causal_lm, fused, pack, split_by_tokens
 from accum_impls.verify._cases.toy_model import make_batch
 from accum_impls.verify._comparison import distance
 from accum_impls.verify._model.float64 import float64_copy, widened
@@ -18,6 +18,7 @@ from accum_impls.verify._oracle import full_batch
 from accum_impls.verify._policy import tolerance_used
 from accum_impls.verify._precision import autocast, gradient_left_by
 from tests.support.cases import any_row
+from tests.support.packs import plainly_padded
 from tests.support.pretrained import tiny_model
 
 
@@ -33,6 +34,7 @@ class Llama:
     frozen: str | None
     checkpointing: bool
     left_padded: bool
+    is_packed: bool
 
 
 llamas = st.builds(
@@ -70,9 +72,11 @@ def judge_tuned(case, device, parallel="none"):
     model, device = build(case).to(device), torch.device(device)
     batch = make_batch(case.rows, 23, left_padded=case.left_padded)
     del batch["noise"]
+    if case.is_packed:
+        batch = plainly_padded(batch)
     on_device = {name: each.to(device) for name, each in batch.items()}
     place = {} if parallel == "none" else {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
-    pieces = split_by_tokens(batch, case.budget, **place)
+    pieces = (pack if case.is_packed else split_by_tokens)(batch, case.budget, **place)
 
     def own_loss(model):
         return model(**on_device)["loss"]

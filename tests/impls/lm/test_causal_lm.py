@@ -205,7 +205,8 @@ def test_a_batch_without_labels_is_named():
 
 def test_a_compiled_model_is_exact():
     batch = make_batch(RAGGED)
-    with pytest.warns(UserWarning, match="is compiled"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "causal_lm")
         error = error_of(
             lambda model: fused(model, split(batch, 7), causal_lm(chunked_head=True)),
             ToyLM(Architecture(blocks=())),
