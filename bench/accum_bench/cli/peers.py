@@ -26,7 +26,7 @@ def peers(
     ] = None,
     resume: Resume = False,
     model: Annotated[
-        str | None, option("SOURCE", "small, 135m, or as for run. Left out: small.")
+        str | None, option("SOURCE", "small, 135m, 1b, or as for run. Left out: small.")
     ] = None,
     tokenizer: Annotated[str | None, option("SOURCE", "As for run.")] = None,
     data: Annotated[str | None, option("FILE", "As for run.")] = None,

@@ -21,6 +21,10 @@ class Row(NamedTuple):
             return sum(each != NO_TARGET for each in self.labels[self.first_target :])
         return max(0, len(self.ids) - self.first_target)
 
+    @property
+    def all_labels(self) -> list[int]:
+        return [NO_TARGET] * self.first_target + (self.labels or self.ids)[self.first_target :]
+
     def part(self, start: int, end: int) -> "Row":
         labels = None if self.labels is None else self.labels[start:end]
         return Row(self.ids[start:end], self.first_target - start, labels)

@@ -17,15 +17,14 @@ from accum_bench.results import store
 from accum_bench.results.schema import Configuration, Device, Header
 from accum_bench.suites.suite import Suite, load_suite
 
-_MODELS = ("small", "135m")
+_MODELS = ("small", "135m", "1b")
 
 
 def compare_peers(
     overrides: dict[str, Any], entrants: list[str], device_name: str, output: Output
 ) -> ExitStatus:
-    started, entrants = time.monotonic(), list(dict.fromkeys(entrants or ENTRANTS))
-    suite = _suite(overrides)
-    frameworks = _installed(entrants)
+    started, suite = time.monotonic(), _suite(overrides)
+    _installed(entrants)  # a typo is answered before torch is imported
     output.require_usable()
     out = output.folder
 
@@ -38,9 +37,12 @@ def compare_peers(
     from accum_bench.workloads.recipe import TextRecipe
 
     (device,), gpus = machine.choose_devices([device_name])
-    display = ProgressDisplay()
+    entrants, display = _on(device, entrants), ProgressDisplay()
+    frameworks = _installed(entrants)
+    # A GPU warms up on an epoch of other rows.
+    longer = suite.model_copy(update={"steps": suite.steps * (2 if device == "cuda" else 1)})
     with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
-        (prepared,) = prepare_workloads(suite, Path(folder), display.say)
+        (prepared,) = prepare_workloads(longer, Path(folder), display.say)
         workload, recipe = prepared.workload, prepared.recipe
         assert isinstance(recipe, TextRecipe)
         sources = sources_of({workload.name: recipe}, packages=frameworks)
@@ -67,9 +69,11 @@ def compare_peers(
 
 
 def _suite(overrides: dict[str, Any]) -> Suite:
-    if (model := overrides.get("model", _MODELS[0])).lower() in _MODELS:
+    model = overrides.get("model", _MODELS[0])
+    name = "peers-1b" if model.lower() == "1b" else "peers"
+    if model.lower() in _MODELS:
         model = str(resources.files("accum_bench.peers") / "models" / f"{model.lower()}.json")
-    suite = load_suite("peers", overrides | {"model": model})
+    suite = load_suite(name, overrides | {"model": model})
     (batch,), (limit, *others) = suite.sweep.batch, suite.sweep.micro_batch
     for size in [limit, *others] if "micro_batch" in overrides else [limit]:
         if batch % size:
@@ -82,15 +86,27 @@ def _suite(overrides: dict[str, Any]) -> Suite:
     return suite
 
 
+def _on(device: Device, named: list[str]) -> list[str]:
+    fitting = [name for name, each in ENTRANTS.items() if device == "cuda" or not each.needs_a_gpu]
+    for name in named:
+        if name not in fitting:
+            raise InputError(
+                f"The entrant {name} needs a GPU, since Liger's kernels are in Triton."
+            )
+    return list(dict.fromkeys(named or fitting))
+
+
 def _installed(entrants: list[str]) -> dict[str, str]:
     """The versions of the frameworks that these entrants need."""
     for name in entrants:
         if name not in ENTRANTS:
             raise InputError(f"--entrant: {unknown('entrant', name, ENTRANTS)}")
     peers = [ENTRANTS[name].framework for name in entrants if ENTRANTS[name].is_peer]
+    peers += [package for name in entrants for package in ENTRANTS[name].least_releases]
     for package in ("transformers", *peers):
         if importlib.util.find_spec(package) is None:
-            raise InputError(f'{package} is missing: run pip install "accum-bench[frameworks]".')
+            extra = "liger" if package == "liger_kernel" else "frameworks"
+            raise InputError(f'{package} is missing: run pip install "accum-bench[{extra}]".')
     for name in entrants:
         for package, least in ENTRANTS[name].least_releases.items():
             version = metadata.version(package)

@@ -1,5 +1,6 @@
 """Draws a peers' folder from its results.jsonl alone."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from accum_bench.peers.entrants import ENTRANTS
@@ -45,7 +46,8 @@ def write_report(folder: Path) -> Report:
     ]
     content = {
         "answers": [found],
-        "notices": ([_PARTICULAR_TO_A_CPU] if device == "cpu" else []) + notices_of(results),
+        "notices": (_about_the_cpu(frame.strategy) if device == "cpu" else [])
+        + notices_of(results),
         "columns": columns,
         "lines": lines_of(frame, columns, winners),
         "legend": _legend(results.header),
@@ -57,6 +59,11 @@ def write_report(folder: Path) -> Report:
         write_csv(frame, draft / "summary.csv", CSV_COLUMNS)
         render(draft, content | {"plots": draw_plots(draft, frame)})
     return Report([found], outcome(frame))
+
+
+def _about_the_cpu(entrants: Iterable[str]) -> list[str]:
+    fallbacks = dict.fromkeys(ENTRANTS[name].fallback_on_a_cpu for name in entrants)
+    return [_PARTICULAR_TO_A_CPU, *(f"On a CPU, {each}." for each in fallbacks if each)]
 
 
 def _legend(header: Header) -> str:

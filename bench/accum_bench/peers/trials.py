@@ -57,6 +57,11 @@ class Trial:
         return TextWork(self.recipe).rows(self.steps * self.configuration.batch, 0)
 
     @property
+    def rows_before(self) -> list[Row]:
+        """A GPU's warm-up. Some kernels are planned anew for each shape, as in real training."""
+        return TextWork(self.recipe).rows(self.steps * self.configuration.batch, 1)
+
+    @property
     def checked_rows(self) -> list[Row]:
         """An epoch of one window, so that every sampler has to take the same rows."""
         batch = self.configuration.batch
@@ -131,8 +136,8 @@ def check(trial: Trial) -> EpochCheck:
 def time_epoch(trial: Trial, repeat: int) -> EpochTiming:
     """From the end of the framework's set-up to the end of its last optimizer step."""
     runner, precision = _Runner(trial), trial.configuration.precision
-    if trial.device.type == "cuda":  # a GPU builds kernels for each new shape
-        runner.train(trial.rows, precision)
+    if trial.device.type == "cuda":
+        runner.train(trial.rows_before, precision)
     gc.collect()
     gc.freeze()
     times: list[float] = []

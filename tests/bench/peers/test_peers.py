@@ -8,14 +8,14 @@ from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
 from accum_bench.measure.flops import useful_flops
 from accum_bench.peers import trials
-from accum_bench.peers.command import _installed
-from accum_bench.peers.drivers import with_accum_impls
+from accum_bench.peers.command import _installed, _on
 from accum_bench.peers.drivers.epoch import Epoch
 from accum_bench.peers.entrants import ENTRANTS
 from accum_bench.peers.summary import outcome, summarize
 from accum_bench.results import store
 from accum_bench.results.schema import Configuration, EpochTiming
 from accum_bench.workloads.recipe import TextRecipe
+from accum_impls import pack
 from tests.bench.conftest import accum_bench
 from tests.bench.run.test_report import REPORTS
 from tests.support.pretrained import tiny_config, tiny_model
@@ -28,7 +28,9 @@ def test_each_peer_gets_its_verdict_and_its_speed(tmp_path, device):
         pytest.importorskip(package)
     tiny_config("llama").save_pretrained(tmp_path)
     (tmp_path / "datasets.py").write_text("raise SystemExit('a file of the user was imported')")
-    names = ["trainer_batch_rebalance", "trl", "accelerate", "lightning", "tuned"]
+    names = ["trainer_kept_logits", "trainer_flattening", "trl_padding_free", "tuned"]
+    names += ["trainer_liger", "trainer_liger_flattening"] if device == "cuda" else []
+    names += ["accelerate", "lightning"]
     done = accum_bench(
         tmp_path,
         f"peers --model config.json --batch 6 --micro-batch 2 --repeats 1 --device {device} "
@@ -37,10 +39,13 @@ def test_each_peer_gets_its_verdict_and_its_speed(tmp_path, device):
     )
     assert done.returncode == 0, done.stderr
     table = pd.read_csv(tmp_path / "out/summary.csv").set_index("strategy")
-    assert list(table.verdict) == ["pass", "pass", "fail", "fail", "pass"]
+    assert list(table.verdict) == ["pass"] * (len(names) - 2) + ["fail", "fail"]
     assert table.speed_ratio.drop("tuned").max() == 1
-    tokens = sum(store.load(tmp_path / "out").header.workloads[0].lengths)
-    assert list(table.tokens_per_s * table.step_ms / 500) == pytest.approx([tokens] * 5, 1e-4)
+    tokens = sum(store.load(tmp_path / "out").header.workloads[0].lengths[:12])
+    assert list(table.tokens_per_s * table.step_ms / 500) == pytest.approx(
+        [tokens] * len(names), 1e-4
+    )
+    assert ("only with Triton" in (tmp_path / "out/README.md").read_text()) == (device == "cpu")
     assert "the speed of the fastest peer" in done.stdout
 
 
@@ -53,8 +58,7 @@ def test_an_entrant_that_skips_a_row_is_noticed(tmp_path, monkeypatch):
     trial = trials.Trial(recipe, 1, 0, configuration, tmp_path)
     monkeypatch.setattr(trials.gc, "freeze", lambda: None)
     assert trials.time_epoch(trial, 0).same_work
-    split = with_accum_impls.split_by_tokens
-    monkeypatch.setattr(with_accum_impls, "split_by_tokens", lambda *args: split(*args)[:3])
+    monkeypatch.setattr("accum_impls.pack", lambda *args: pack(*args)[:3])
     assert not trials.time_epoch(trial, 0).same_work
 
 
@@ -64,7 +68,7 @@ def test_and_then_has_no_speed():
     results.records[place] = timing.model_copy(update={"same_work": False})
     frame = summarize(results)
     assert frame.tokens_per_s.isna().tolist() == [i == timing.configuration for i in frame.index]
-    assert (outcome(frame)[0], set(frame.strategy)) == (3, set(ENTRANTS))
+    assert (outcome(frame)[0], set(frame.strategy)) == (3, set(_on("cpu", [])))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +77,7 @@ def test_and_then_has_no_speed():
         ("trainer_group_by_length", "transformers", "5.1.0", "5.2.0"),
         ("trainer_batch_rebalance", "transformers", "5.5.0", "5.17.0.dev0"),
         ("trl_batch_rebalance", "transformers", "5.16.1", "6.0.0"),
+        ("trainer_kept_logits", "transformers", "5.20.0", "5.21.0"),
         ("trl", "trl", "1.6.0", "1.10.0"),
     ],
 )
@@ -86,6 +91,12 @@ def test_an_entrant_refuses_a_release_without_its_setting(
         _installed([name])
     versions[package] = enough
     assert ENTRANTS[name].framework in _installed([name])
+
+
+def test_ligers_entrants_need_a_gpu():
+    assert {*_on("cuda", [])} - {*_on("cpu", [])} == {"trainer_liger", "trainer_liger_flattening"}
+    with pytest.raises(InputError, match="needs a GPU"):
+        _on("cpu", ["trainer_liger"])
 
 
 def test_trainer_is_not_given_a_sampler_that_it_would_ignore():

@@ -1,16 +1,32 @@
+from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
+import torch.nn.functional as F
 import transformers
 
 from accum_bench.data.collate import Batch, collate
 from accum_bench.data.rows import Row
 from accum_bench.peers.drivers.epoch import Epoch
+from accum_impls.bench_api import IGNORE_INDEX
 
 
-def train(epoch: Epoch, sampling: str = "random") -> None:
-    arguments = transformers.TrainingArguments(**options(epoch, sampling))
-    transformers.Trainer(epoch.model, arguments, **parts(epoch), train_dataset=dicts(epoch)).train()
+def train(
+    epoch: Epoch,
+    sampling: str = "random",
+    flattening: bool = False,
+    kept_logits: bool = False,
+    liger: bool = False,
+) -> None:
+    collator = transformers.DataCollatorWithFlattening() if flattening else padded
+    transformers.Trainer(
+        epoch.model,
+        transformers.TrainingArguments(**options(epoch, sampling), use_liger_kernel=liger),
+        partial(_with_kept_logits, collator) if kept_logits else collator,
+        dicts(epoch),
+        **parts(epoch),
+    ).train()
 
 
 def options(epoch: Epoch, sampling: str) -> dict[str, Any]:
@@ -34,15 +50,11 @@ def options(epoch: Epoch, sampling: str) -> dict[str, Any]:
 def parts(epoch: Epoch) -> dict[str, Any]:
     callback = transformers.TrainerCallback()
     callback.on_epoch_begin = lambda *_, **__: epoch.begin()
-    return {
-        "data_collator": _collate,
-        "optimizers": (epoch.optimizer, None),
-        "callbacks": [callback],
-    }
+    return {"optimizers": (epoch.optimizer, None), "callbacks": [callback]}
 
 
 def dicts(epoch: Epoch) -> list[dict[str, Any]]:
-    return [{"input_ids": ids, "first": first, "own": own or ids} for ids, first, own in epoch.rows]
+    return [{"input_ids": row.ids, "labels": row.all_labels} for row in epoch.rows]
 
 
 def _sampler_option(sampling: str) -> dict[str, str]:
@@ -57,5 +69,12 @@ def _sampler_option(sampling: str) -> dict[str, str]:
     return {"train_sampling_strategy": sampling}
 
 
-def _collate(rows: list[dict[str, Any]]) -> Batch:
-    return collate([Row(row["input_ids"], row["first"], row["own"]) for row in rows])
+def padded(rows: list[dict[str, Any]]) -> Batch:
+    return collate([Row(row["input_ids"], 0, row["labels"]) for row in rows])
+
+
+def _with_kept_logits(collator: Callable[[Any], Batch], rows: list[dict[str, Any]]) -> Batch:
+    batch = collator(rows)
+    targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
+    is_target = targets != IGNORE_INDEX
+    return batch | {"logits_to_keep": is_target, "shift_labels": targets[is_target]}

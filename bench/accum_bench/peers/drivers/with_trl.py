@@ -4,13 +4,15 @@ import transformers
 import trl
 
 from accum_bench.peers.drivers.epoch import Epoch
-from accum_bench.peers.drivers.with_transformers import dicts, options, parts
+from accum_bench.peers.drivers.with_transformers import dicts, options, padded, parts
 
 
-def train(epoch: Epoch, sampling: str = "random") -> None:
+def train(epoch: Epoch, sampling: str = "random", padding_free: bool = False) -> None:
     config = trl.SFTConfig(
         **options(epoch, sampling),
         gradient_checkpointing=False,  # on by default, which would cost it a forward pass
+        padding_free=padding_free,
+        max_length=None,  # the rows are cut already
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     # The rows are tokenized already, but SFTTrainer would look for a tokenizer on the hub.
@@ -18,6 +20,7 @@ def train(epoch: Epoch, sampling: str = "random") -> None:
     trl.SFTTrainer(
         epoch.model,
         config,
+        None if padding_free else padded,  # it takes only its own for that
         **parts(epoch),
         train_dataset=datasets.Dataset.from_list(dicts(epoch)),
         processing_class=transformers.PreTrainedTokenizerFast(
