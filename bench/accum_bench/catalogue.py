@@ -1,4 +1,4 @@
-"""What can be benchmarked, in words and without torch. worker/entrants.py has the code."""
+"""What can be benchmarked, in words and without torch. run/worker/strategies.py has the code."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ CATALOGUE = {
         takes_sync_each=True,
     ),
     TUNED: Entry(
-        "fused, with rows grouped by length and logits for targets only",
+        "fused, on pieces that are cut by tokens, with logits for targets only",
         _ADDS_UP,
         _always,
         takes_sync_each=True,

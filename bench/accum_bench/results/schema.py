@@ -119,6 +119,11 @@ class Piece(Frozen):
     tokens: int
     targets_by_row: list[int | float]  # the count of the loss's first term
     further_terms: list[list[int | float]] = []
+    is_packed: bool = False
+
+    @property
+    def positions(self) -> int:
+        return self.width * (1 if self.is_packed else len(self.targets_by_row))
 
     @property
     def counts_by_row(self) -> list[tuple[float, ...]]:
@@ -193,6 +198,18 @@ class Ceiling(Frozen):
     matmul_flops_per_s: float
 
 
+class MatrixRate(Frozen):
+    """The FLOPs that a step's rows need on average, and one device's best rate."""
+
+    kind: Literal["matrix_rate"] = "matrix_rate"
+    workload: str
+    device: Device
+    precision: Precision
+    batch: int
+    useful_flops: float
+    matmul_flops_per_s: float
+
+
 class EpochCheck(Frozen):
     """For peers: one window's gradient in fp32, and an epoch's peak of tensors."""
 
@@ -259,6 +276,7 @@ Record = Annotated[
     | SkewPoint
     | Link
     | Ceiling
+    | MatrixRate
     | EpochCheck
     | EpochTiming
     | Failure

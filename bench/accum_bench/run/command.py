@@ -21,7 +21,7 @@ from accum_bench.results.sources import Sources
 from accum_bench.run.configurations import configurations_of
 from accum_bench.run.multinode import MultiNode
 from accum_bench.run.sweep import Sweep
-from accum_bench.suites.hardware import fit_to_gpus, fitting_suite
+from accum_bench.suites.hardware import at_real_size, fit_to_gpus, fitting_suite
 from accum_bench.suites.suite import load_suite
 from accum_bench.workloads.recipe import Recipe
 
@@ -79,16 +79,22 @@ def _prepare(
     if nodes.count > 1 and "ranks" not in overrides:
         overrides = overrides | {"ranks": nodes.count * max(len(gpus), 1)}
         suite = load_suite(suite_name, overrides)
-    suites = dict.fromkeys(devices, suite)
-    if "cuda" in suites:
-        suites["cuda"] = fit_to_gpus(suite, gpus, set(overrides), nodes.count)
+    real_size = at_real_size(suite, gpus)
+    # On the GPU, if there is one.
+    parts = [dict.fromkeys(devices, suite), *([{max(devices): real_size}] if real_size else [])]
+    for suites in filter(lambda each: "cuda" in each, parts):
+        suites["cuda"] = fit_to_gpus(suites["cuda"], gpus, set(overrides), nodes.count)
     with recorded(folder) as recorder:
         for name in filter(is_users_own, (name for each in suite.sweeps for name in each.strategy)):
             load_own_strategy(name)
-        prepared = prepare_workloads(suite, folder, say)
+        by_part = [prepare_workloads(each, folder, say) for each in (suite, real_size) if each]
+    prepared = [each for part in by_part for each in part]
     recipes = {each.workload.name: each.recipe for each in prepared}
     sources = sources_of(recipes, recorder.take(Path.cwd()))
-    workloads = [each.workload for each in prepared]
+    configurations = [
+        configurations_of(suites, [e.workload for e in own], nodes.count, "strategy" in overrides)
+        for suites, own in zip(parts, by_part, strict=True)
+    ]
     header = Header(
         **stamp(),
         suite=Path(suite_name).name,
@@ -96,8 +102,8 @@ def _prepare(
         repeats=suite.repeats,
         nodes=nodes.count,
         environment=machine.describe(gpus),
-        workloads=workloads,
-        configurations=configurations_of(suites, workloads, nodes.count, "strategy" in overrides),
+        workloads=[each.workload for each in prepared],
+        configurations=[each for part in configurations for each in part],
         sources=sources.all,
     )
     return header, recipes, sources

@@ -92,10 +92,24 @@ class Sweep(_Strict):
     sync: OneOrMore[Literal["last", "each"]] | None = None
 
 
+class SizedModel(BuiltinModel):
+    least_gpu_gib: float
+
+
+class RealSize(_Strict):
+    """A second workload, with long rows."""
+
+    models: OneOrMore[SizedModel]
+    sweep: Sweep
+    max_length: OneOrMore[Annotated[int, Field(ge=2)]]
+    joined_length: PositiveInt
+
+
 class Suite(_Strict):
     builtin_model: BuiltinModel
     sweep: Sweep
     also_verify: list[Sweep] = []
+    real_size: RealSize | None = None
     workload: OneOrMore[Annotated[str, _one_of("workload", TASKS)]] | None = None
     model: OneOrMore[str] | None = None
     tokenizer: OneOrMore[str] | None = None
@@ -105,6 +119,7 @@ class Suite(_Strict):
     text_column: str | None = None
     messages_column: str | None = None
     max_length: OneOrMore[Annotated[int, Field(ge=2)]]
+    joined_length: PositiveInt | None = None  # the median, if the built-in rows are to be joined
     steps: PositiveInt
     repeats: PositiveInt
     timeout: PositiveFloat = 900
@@ -135,7 +150,7 @@ def load_suite(name: str, overrides: Mapping[str, Any]) -> Suite:
     for key, value in overrides.items():
         (suite["sweep"] if key in Sweep.model_fields else suite)[key] = value
     if overrides.keys() - _EFFORT:
-        suite["also_verify"] = []
+        suite |= {"also_verify": [], "real_size": None}
     return _validated(suite, None)
 
 

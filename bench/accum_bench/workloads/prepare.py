@@ -13,6 +13,7 @@ from accum_bench.catalogue import is_users_own
 from accum_bench.data.corpus import Corpus
 from accum_bench.data.docstrings import read_docstrings
 from accum_bench.data.examples import Chat, Tokens
+from accum_bench.data.long_rows import joined
 from accum_bench.data.reader import read_corpus
 from accum_bench.data.rows import encode
 from accum_bench.data.tokenizer import TOKENIZER_EXAMPLES, Tokenizer, WordTokenizer
@@ -70,7 +71,25 @@ def _prepare_texts(suite: Suite, say: Callable[[str], None]) -> list[Prepared]:
         corpora or [read_docstrings(sample_size)],
         suite.max_length,
     )
-    return [_prepare(*each, suite.builtin_model, wanted, say) for each in axes]
+    if suite.joined_length is None or corpora:
+        return [_prepare(*each, suite.builtin_model, wanted, say) for each in axes]
+    turns = (_prepare(*each, suite.builtin_model, sample_size, say) for each in axes)
+    return [_with_joined_rows(each, suite.joined_length, wanted, suite.steps) for each in turns]
+
+
+def _with_joined_rows(short: Prepared, median: int, wanted: int, steps: int) -> Prepared:
+    workload, recipe = short.workload, short.recipe
+    assert isinstance(recipe, TextRecipe)
+    rows = joined(recipe.rows, median, recipe.max_length, wanted // steps, steps)
+    changes = {
+        "name": f"{workload.name}, joined",
+        "data": f"{workload.data}, joined into long rows",
+        "rows_used": len(rows),
+        "rows_truncated": sum(len(row.ids) == recipe.max_length for row in rows),
+        "lengths": [len(row.ids) for row in rows],
+        "targets": [row.targets for row in rows],
+    }
+    return Prepared(workload.model_copy(update=changes), recipe.model_copy(update={"rows": rows}))
 
 
 def _or_default(sources: list[str] | None) -> list[str | None]:

@@ -1,5 +1,7 @@
 """The built-in model: a Llama-shaped decoder in plain torch, with transformers' call signature."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,23 +25,32 @@ class Transformer(nn.Module):
     def get_output_embeddings(self) -> nn.Linear:
         return self.lm_head
 
-    def hidden(self, input_ids: Tensor) -> Tensor:
+    def hidden(
+        self, input_ids: Tensor, positions: Tensor | None = None, row_mask: Any = None
+    ) -> Tensor:
         """Rows are padded on the right, where causal attention hides the padding with no mask."""
         hidden = self.embedding(input_ids)
-        positions = torch.arange(input_ids.shape[1], device=hidden.device)
+        if positions is None:
+            positions = torch.arange(input_ids.shape[1], device=hidden.device)[None]
         speeds = 1e4 ** -(
             torch.arange(0, self.head_width, 2, device=hidden.device) / self.head_width
         )
-        angles = positions[:, None] * speeds
+        angles = positions[:, None, :, None] * speeds
         cos, sin = angles.cos(), angles.sin()
         for block in self.blocks:
-            hidden = block(hidden, cos, sin)
+            hidden = block(hidden, cos, sin, row_mask)
         return self.norm(hidden)
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        row_mask: Any = None,
     ) -> dict[str, Tensor]:
-        logits = self.lm_head(self.hidden(input_ids))
+        """causal_lm() passes `row_mask` with a pack."""
+        logits = self.lm_head(self.hidden(input_ids, position_ids, row_mask))
         if labels is None:
             return {"logits": logits}
         targets = F.pad(labels[:, 1:], (0, 1), value=-100)  # slicing the logits would copy them
@@ -58,11 +69,11 @@ class _Block(nn.Module):
         self.gate_up = nn.Linear(shape.width, 2 * shape.mlp_width, bias=False)
         self.down = nn.Linear(shape.mlp_width, shape.width, bias=False)
 
-    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, row_mask: Any) -> Tensor:
         projected = self.query_key_value(self.attention_norm(hidden))
         query, key, value = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(
-            _rotate(query, cos, sin), _rotate(key, cos, sin), value, is_causal=True
+            _rotate(query, cos, sin), _rotate(key, cos, sin), value, row_mask, is_causal=True
         )
         hidden = hidden + self.output(attended.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, dim=-1)

@@ -20,7 +20,9 @@ def test_two_runs_in_one_second_get_two_folders():
 
 def test_a_folder_in_use_cannot_be_resumed(tmp_path):
     write_results(tmp_path, [entry("tuned")])
-    code = "import sys, pathlib, accum_bench.results.store as s; s.reopen(pathlib.Path(sys.argv[1]))"
+    code = (
+        "import sys, pathlib, accum_bench.results.store as s; s.reopen(pathlib.Path(sys.argv[1]))"
+    )
     done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
     assert "Another run is still writing" in done.stderr
 

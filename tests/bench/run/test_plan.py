@@ -190,3 +190,13 @@ def test_a_prime_batch_is_planned_within_the_memory(tmp_path):
     assert 14 < plan["peak_mib"] <= 32  # weights, gradient and AdamW's state take 14
     assert "too large" in done.stdout
     assert "Trainer: not " in done.stdout  # the built-in model takes no count of targets
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(600)
+def test_a_batch_is_planned_on_a_gpu(tmp_path):
+    done = accum_bench(tmp_path, "plan --batch 13 --memory 1GiB --device cuda --json plan.json")
+    assert done.returncode == 0, done.stderr
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert sum(plan["micro_batch_sizes"]) == 13
+    assert 14 < plan["peak_mib"] <= 1024

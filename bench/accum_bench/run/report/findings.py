@@ -10,6 +10,7 @@ from accum_bench.catalogue import FULL_BATCH, TUNED, entry_of
 from accum_bench.report import phrases
 from accum_bench.report.answer import Answer
 from accum_bench.report.phrases import listing, number, plural, relative_error, setting, span
+from accum_bench.results.schema import MatrixRate
 from accum_bench.results.statistics import speed_up
 from accum_bench.results.store import Results
 from accum_bench.run.report.snippet import training_loop
@@ -31,6 +32,7 @@ def answers(results: Results, summary: pd.DataFrame) -> list[Answer]:
         findings = [
             *_verdicts(rows, "text" if workload.loss == "causal_lm" else "workload"),
             *_gains(rows),
+            *_useful_work(results, winner),
             *traffic_findings(rows),
             *_other_precisions(untimed),
             *_unfinished(rows),
@@ -129,6 +131,17 @@ def _gains(rows: pd.DataFrame) -> Iterator[str]:
         if len(lost):
             places = list(dict.fromkeys(f"{e.micro_batch} on {e.place}" for e in lost.itertuples()))
             yield f"{TUNED} {what} than {_PLAIN} at micro-batch {listing(places)}."
+
+
+def _useful_work(results: Results, winner: Any) -> Iterator[str]:
+    for rate in results.of(MatrixRate) if winner is not None else ():
+        if all(getattr(rate, name) == winner[name] for name in SCENARIO):
+            yield (
+                f"This {phrases.DEVICE_NAMES[rate.device]} multiplies {rate.precision} matrices at "
+                f"{number(rate.matmul_flops_per_s / 1e9)} GFLOP/s at best. The winner's useful "
+                "work, without padding or the logits of prompts, runs at "
+                f"{winner.useful_share:.0%} of that."
+            )
 
 
 def _other_precisions(untimed: pd.DataFrame) -> Iterator[str]:

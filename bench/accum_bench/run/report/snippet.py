@@ -18,9 +18,9 @@ def training_loop(row: Any, workload: Workload) -> str:
         strategy = "token_normalized"
     if row.strategy == TUNED:
         strategy, objective = "fused", "causal_lm(chunked_head=True)"
-        names.append("split_by_tokens")
+        names.append(cut := "pack" if row.is_packed else "split_by_tokens")
         own = f", rank=rank, ranks={row.ranks}" if row.ranks > 1 else ""
-        window = f"split_by_tokens(collate(rows), {size * workload.max_length}{own})"
+        window = f"{cut}(collate(rows), {size * workload.max_length}{own})"
     elif row.strategy == FULL_BATCH:
         window = "[collate(rows)]" if is_text else "[batch]"
     elif is_text:

@@ -15,6 +15,7 @@ from accum_bench.results.schema import (
     Configuration,
     Failure,
     LogicCheck,
+    MatrixRate,
     Memory,
     OracleNote,
     RoundingCheck,
@@ -29,7 +30,7 @@ from accum_impls.bench_api import judge_logic, judge_rounding
 SCENARIO = ["workload", "device", "precision", "batch"]
 
 _COUNTS = ["k", "collectives", "collective_bytes", "threads", "launches"]
-_EXTRAS = ["timed", "sync_each", "place", "seconds", "yardsticks"]
+_EXTRAS = ["timed", "sync_each", "place", "seconds", "yardsticks", "is_packed", "useful_share"]
 CSV_COLUMNS = [
     *SCENARIO,
     *["ranks", "parallel", "strategy", "micro_batch", "k", "status", "verdict", "in_domain"],
@@ -112,6 +113,12 @@ def _row(
         row |= _checked_window(configuration, workload, rounding, oracle)
     if not fatal:  # the steps that survived would flatter a configuration that later broke
         row |= _speed(records[Timing], results.header.steps) | _memory(memory)
+    for rate in results.of(MatrixRate) if "step_ms" in row else ():
+        if all(getattr(rate, name) == row[name] for name in SCENARIO):
+            # A node's ranks share its CPU.
+            devices = configuration.ranks if rate.device == "cuda" else results.header.nodes
+            best = min(devices, configuration.ranks) * rate.matmul_flops_per_s
+            row["useful_share"] = 1000 * rate.useful_flops / float(row["step_ms"]) / best
     is_random = oracle is not None and not oracle.repeatable
     has_no_verdict = is_random or any(each.rules_out_a_verdict for each in failures)
     if fatal:
@@ -164,13 +171,14 @@ def _checked_window(
 ) -> dict[str, Any]:
     layout = check.pieces_by_rank
     pieces = [piece for rank in layout for piece in rank]
-    padded = sum(piece.width * len(piece.targets_by_row) for piece in pieces)
+    padded = sum(piece.positions for piece in pieces)
     real = sum(piece.tokens for piece in pieces)
     adds_up = (oracle is None or oracle.adds_over_rows) and not _splits_the_loss(
         configuration, workload
     )
     return {
         "k": max(map(len, layout)),
+        "is_packed": any(piece.is_packed for piece in pieces),
         "in_domain": (adds_up or len(pieces) == 1)
         and entry_of(configuration.strategy).covers(layout),
         "grad_error": math.nan if check.error is None else check.error,

@@ -2,29 +2,42 @@
 
 import json
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.amp import GradScaler
 
 from accum_bench.measure.collectives import CollectiveCounter
-from accum_bench.results.schema import LogicCheck, Notice, OracleNote, Record, RoundingCheck
+from accum_bench.measure.flops import is_dense, matmul_rate, useful_flops
+from accum_bench.results.schema import (
+    Configuration,
+    LogicCheck,
+    MatrixRate,
+    Notice,
+    OracleNote,
+    Record,
+    RoundingCheck,
+)
 from accum_bench.run.job import Task
 from accum_bench.run.worker.baseline import on_the_same_micro_batches
 from accum_bench.run.worker.context import Context
+from accum_bench.workloads.runtime.text import TextWork
 from accum_impls.bench_api import (
     UNIT_ROUNDOFF,
     Distance,
     Gradient,
+    Precision,
     Widening,
     coarsest,
     compare,
     distance,
-    full_batch,
     gradient_left_by,
+    in_parts,
     is_usable,
     judge_logic,
     oracle_of,
@@ -39,7 +52,7 @@ _same = partial(math.isclose, rel_tol=1e-11)
 def compute_oracle(context: Context, task: Task) -> list[Record]:
     configuration, rows, twin = context.configuration(task), context.rows(task), context.twin
     mean_loss = context.work.mean_loss(rows, context.device, "fp64")
-    oracle = oracle_of(twin, [mean_loss])
+    oracle = oracle_of(twin, _shares(context, task, "fp64"))
     with context.work.checking("fp64"), torch.no_grad():
         split, whole = context.work.split_and_whole(rows, twin, context.device)
         few = context.work.mean_loss(context.work.few_rows(), context.device, "fp64")
@@ -77,14 +90,37 @@ def compute_baseline(context: Context, task: Task) -> list[Record]:
     context.drop_twin()
     if (oracle := _load_oracle(context, task)) is not None:
         precision = context.configuration(task).precision
-        mean_loss = context.work.mean_loss(context.rows(task), context.device, precision)
         lean = recomputing(context.model) if context.recomputes else nullcontext()
         with lean, context.work.checking(precision):
-            plain = full_batch(context.model, mean_loss, precision)
+            plain = in_parts(context.model, _shares(context, task, precision), precision)
         _baseline_path(context, task).write_text(
             json.dumps(asdict(distance(plain.gradient, oracle)))
         )
-    return []
+    return _matrix_rate(context, context.configuration(task))
+
+
+def _shares(context: Context, task: Task, precision: Precision) -> list[Callable[..., Tensor]]:
+    work, given = context.work, (context.rows(task), context.device, precision)
+    return work.shares(*given) if isinstance(work, TextWork) else [work.mean_loss(*given)]
+
+
+def _matrix_rate(context: Context, own: Configuration) -> list[Record]:
+    work, steps = context.work, context.job.steps
+    is_timed = any(
+        each.timed and (each.workload, each.precision) == (own.workload, own.precision)
+        for each in context.job.configurations
+    )
+    # A CPU emulates fp16, and a mixture of experts does not use all its matrices.
+    if not (is_timed and isinstance(work, TextWork) and is_dense(context.model)):
+        return []
+    if (own.device, own.precision) == ("cpu", "fp16"):
+        return []
+    rate = MatrixRate(
+        **own.model_dump(include={"workload", "device", "precision", "batch"}),
+        useful_flops=useful_flops(context.model, work.rows(steps * own.batch, 0)) / steps,
+        matmul_flops_per_s=matmul_rate(context.device, own.precision, seconds=0.1),
+    )
+    return [rate]
 
 
 def check_logic(context: Context, task: Task) -> list[Record]:
@@ -170,7 +206,7 @@ def check_rounding(context: Context, task: Task) -> list[Record]:
             collectives=max(context.gather(counters[-1].calls)),
             collective_bytes=max(context.gather(counters[-1].bytes)),
             pieces_by_rank=context.gather(
-                [context.work.piece(each) for each in configured.split(loaded)]
+                [context.work.piece(each) for each in configured.as_run(context.wrapped, loaded)]
             ),
         )
     ]

@@ -19,10 +19,12 @@ from accum_impls import Objective, WholeBatchObjective, WindowResult
 from accum_impls.bench_api import (
     Interception,
     Precision,
+    Ranks,
     Widening,
     Window,
     autocast,
     mean_loss,
+    recut,
     takes_scaler,
     uncompiled,
     without_dropout,
@@ -83,7 +85,14 @@ class ConfiguredStrategy:
         assert isinstance(self.work, TextWork)
         batch, rank = loaded[0]
         budget = self.micro_batch * self.work.recipe.max_length
-        return accum_impls.split_by_tokens(batch, budget, rank=rank, ranks=self.ranks)
+        return accum_impls.pack(batch, budget, rank=rank, ranks=self.ranks)
+
+    def as_run(self, model: nn.Module, loaded: list[Any]) -> list[Any]:
+        """The micro-batches that reach the model, which may not take packs."""
+        if self.name != TUNED:
+            return loaded
+        objective = self.work.objective(self.name, self.ranks, "fp32")
+        return recut(model, self.split(loaded), objective, Ranks(model))
 
     @contextmanager
     def checking(self, precision: Precision) -> Iterator[set[torch.dtype]]:

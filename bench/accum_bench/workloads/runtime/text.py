@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,11 @@ from accum_bench.workloads import huggingface
 from accum_bench.workloads.recipe import TextRecipe
 from accum_bench.workloads.transformer import Transformer
 from accum_impls import Objective, causal_lm
-from accum_impls.bench_api import IGNORE_INDEX, Precision
+from accum_impls.bench_api import IGNORE_INDEX, Precision, read_pack
 
 # Keeps k the same on all ranks when the batch does not divide, as a sampler's padding does.
 _NO_TARGETS = Row([0, 0], first_target=2)
+_POSITIONS_AT_ONCE = 8192  # in the oracle, whose logits are in float64
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,21 @@ class TextWork:
         batch = {name: value.to(device) for name, value in collate(rows).items()}
         return lambda model: model(**batch)["loss"]
 
+    def shares(
+        self, rows: list[Row], device: torch.device, precision: Precision
+    ) -> list[Callable[[nn.Module], Tensor]]:
+        """Only the built-in model is known to add up over rows, so any other gets them at once."""
+        rows_a_part = _POSITIONS_AT_ONCE // max(len(row.ids) for row in rows)
+        if isinstance(self.recipe.model, str) or len(rows) <= rows_a_part:
+            return [self.mean_loss(rows, device, precision)]
+        rows, size = sorted(rows, key=lambda row: len(row.ids)), max(1, rows_a_part)
+
+        def share(part: list[Row], model: nn.Module) -> Tensor:
+            weight = sum(row.targets for row in part) / sum(row.targets for row in rows)
+            return self.mean_loss(part, device, precision)(model) * weight
+
+        return [partial(share, rows[start : start + size]) for start in range(0, len(rows), size)]
+
     def split_and_whole(
         self, rows: list[Row], twin: nn.Module, device: torch.device
     ) -> tuple[float, None]:
@@ -69,6 +86,10 @@ class TextWork:
         return nullcontext()  # the float64 twin widens its own forward, and dropout is off
 
     def piece(self, batch: Batch) -> Piece:
+        if (pack := read_pack(batch)) is not None:
+            by_row = (batch["labels"][0] != IGNORE_INDEX).split(pack.lengths)
+            tokens, targets = sum(pack.lengths), torch.stack([*map(torch.sum, by_row)]).tolist()
+            return Piece(width=tokens, tokens=tokens, targets_by_row=targets, is_packed=True)
         return Piece(
             width=batch["input_ids"].shape[1],
             tokens=int(batch["attention_mask"].sum()),
