@@ -1,5 +1,6 @@
 """Each session makes its own environment. Arguments after `--` go to the session's command."""
 
+import shutil
 from pathlib import Path
 
 import nox
@@ -11,6 +12,13 @@ nox.options.reuse_venv = "yes"
 
 _OLD_TRAINER = ["torch==2.13.0", "transformers==4.45.2", "accelerate==0.34.2"]
 _STUDIES = {"PYTHONPATH": str(Path(__file__).with_name("bench").resolve())}  # not installed
+_STRONGEST = [
+    f"--entrant={name}"
+    for name in (
+        *("trainer_kept_logits", "trainer_flattening_kept_logits", "trainer_liger"),
+        *("trainer_liger_flattening", "trl_batch_rebalance", "trl_padding_free", "tuned"),
+    )
+]
 # Most of the time goes into starting Python, which two workers do side by side.
 _PYTEST = ["pytest", "--numprocesses=2", "--dist=loadfile"]
 
@@ -20,13 +28,17 @@ def _install(session: nox.Session, *extras: str) -> None:
     session.install("--constraint", "constraints.txt", "--editable", project)
 
 
+def _peers_extra() -> str:
+    return "liger" if shutil.which("nvidia-smi") else "frameworks"
+
+
 def _run_study(session: nox.Session) -> None:
     session.run("python", "-m", "studies", session.name, *session.posargs, env=_STUDIES)
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Verify and measure the strategies, and write a report under results/."""
+    """Verify and measure the strategies, and on a GPU the peers. Reports go under results/."""
     # A suite file can name a model too.
     needs_transformers = any(
         argument.startswith(("--model", "--tokenizer")) or argument.endswith(".toml")
@@ -34,12 +46,22 @@ def bench(session: nox.Session) -> None:
     )
     _install(session, *(["hf"] if needs_transformers else []))
     session.run("accum-bench", "run", *session.posargs)
+    gib = _gpu_gib(session) if shutil.which("nvidia-smi") and not session.posargs else 0
+    if gib >= 21:
+        model = ["--model=1b"] if gib >= 70 else ["--model=135m", "--precision=bf16"]
+        session.notify("peers", [*model, *_STRONGEST])
+
+
+def _gpu_gib(session: nox.Session) -> float:
+    code = "import torch.cuda as c; print(c.is_available() and c.mem_get_info()[1] / 2**30 or 0)"
+    printed = session.run("python", "-c", code, silent=True, stderr=None)
+    return float(printed) if isinstance(printed, str) else 0
 
 
 @nox.session
 def peers(session: nox.Session) -> None:
     """Time Trainer, TRL, Accelerate and Lightning beside our strategies."""
-    _install(session, "frameworks")
+    _install(session, _peers_extra())
     session.run("accum-bench", "peers", *session.posargs)
 
 
@@ -81,7 +103,7 @@ def compat(session: nox.Session, torch: str) -> None:
 @nox.session
 def gpu(session: nox.Session) -> None:
     """Run the tests marked `gpu`, and fail where there is none."""
-    _install(session, "dev", "frameworks")
+    _install(session, "dev", _peers_extra())
     session.run("pytest", "-m", "gpu", "--require-gpu", *session.posargs)
 
 
