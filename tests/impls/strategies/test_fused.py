@@ -239,6 +239,8 @@ MEDDLING = {
     "unseen": lambda gate, product, result: (
         0 if result is not None else product.detach().mul_(3) * 0
     ),
+    "through data": lambda gate, product, result: 0 * product.data.clamp_(min=0),
+    "the gate's data": lambda gate, product, result: 0 * gate.data.clamp_(min=0),
     "a penalty": lambda gate, product, result: (
         0
         if result is None
