@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 Node = Any  # each kind of autograd node has attributes of its own
 
@@ -51,6 +51,20 @@ def without_subclass_functions() -> AbstractContextManager[Any]:
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:
     return torch._C._DisableTorchDispatch()
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first use would import dynamo, which takes a second
+
+
+def call_of(operator: Any, args: Any, kwargs: Any) -> tuple[str, dict[str, Any]]:
+    """An operator's name, the same in place or not, and all its arguments by name."""
+    schema = operator._schema
+    named = {each.name: each.default_value for each in schema.arguments}
+    name = schema.name.partition("::")[2].strip("_")
+    return name, named | dict(zip(named, args, strict=False)) | kwargs
 
 
 def is_inside_functorch() -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accum_impls._batches.bin_packing import packs_by_rank
-from accum_impls._batches.packs import Origin, Pack, Row, read_pack
+from accum_impls._batches.packs import POSITIONS, Origin, Pack, Row, read_pack
 from accum_impls._batches.rows import RECORD, Fields, row_count
 from accum_impls._batches.splitting import require_share, split, split_by_tokens
 from accum_impls._batches.trimming import MASK, Padding, note_trim, trim_of
@@ -107,6 +107,13 @@ def _without_padding(batch: Mapping[str, Any], tokens: Tensor) -> Pack:
     has_mask = batch.get(MASK) is not None
     mask = batch[MASK] if has_mask else tokens.new_ones(tokens.shape[:2], dtype=torch.long)
     batch = {name: value for name, value in batch.items() if value is not None} | {MASK: mask}
+    if getattr(mask, "shape", None) != tokens.shape[:2]:
+        raise ValueError(
+            "pack needs an attention_mask with one entry for each token. To keep a mask of your "
+            "own, cut the batch with split."
+        )
+    if getattr(batch.get(POSITIONS), "shape", None) == (1, mask.shape[1]):
+        batch[POSITIONS] = batch[POSITIONS].expand(mask.shape)
     found = Fields(batch)
     padding = Padding(batch, found)
     if padding.other_field is not None:

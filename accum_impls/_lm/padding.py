@@ -90,7 +90,11 @@ def ignores_padding(
 
 @torch.no_grad()
 def outcome_of(
-    model: nn.Module, inputs: dict[str, Any], tokens: slice = slice(None), defers: bool = False
+    model: nn.Module,
+    inputs: dict[str, Any],
+    tokens: slice = slice(None),
+    defers: bool = False,
+    in_eval_mode: bool = True,
 ) -> Outcome | None:
     head: Any = head_of(model)
     dtypes: list[torch.dtype] = []
@@ -99,7 +103,7 @@ def outcome_of(
         if isinstance(head, nn.Module):  # the model may turn autocast on itself
             note = head.register_forward_hook(lambda _, args, out: dtypes.extend(_dtypes(out)))
             stack.enter_context(note)
-        output = trial_passes.or_none(trial_passes.run, model, inputs, in_eval_mode=True)
+        output = trial_passes.or_none(trial_passes.run, model, inputs, in_eval_mode=in_eval_mode)
     if output is None:
         return None
     loss = loss_of(output)

@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from accum_impls._batches.packs import POSITIONS, Pack
 from accum_impls._batches.trimming import MASK
@@ -21,9 +20,10 @@ from accum_impls._lm import opaque_loss, shortcuts, trial_passes
 from accum_impls._lm.model_io import accepts, cache_switch
 from accum_impls._lm.packed_inputs import Route, keeping_rows_apart, route_of
 from accum_impls._lm.padding import Outcome, outcome_of
+from accum_impls._lm.token_order import TokenOrder
 
-_KNOWN_FIELDS = {"input_ids", POSITIONS, "labels", "shift_labels"}
-_BEFORE, _OWN, _AFTER = 5, 8, 4  # the tokens of a trial's rows; no width of a model is their sum
+_KNOWN = {"input_ids", POSITIONS, "labels", "shift_labels", "use_cache", "num_items_in_batch"}
+_BEFORE, _OWN, _AFTER = 5, 8, 4  # the tokens of a trial's rows; their sum is a prime, as is 2 more
 _OWN_ROW = slice(_BEFORE, _BEFORE + _OWN)
 _LEAKS = "does not compute a row in a pack as it does that row alone"
 
@@ -39,7 +39,7 @@ class Packability:
     def obstacle_to(self, pack: Pack) -> str | None:
         if self.obstacle is not None:
             return self.obstacle
-        if unknown := sorted(pack.fields.keys() - _KNOWN_FIELDS):
+        if unknown := sorted({*pack.fields, *pack.shared} - _KNOWN):
             return f"is given {unknown[0]}, which may mean something else in a pack"
         if self.counts_from is None and any(row.column for row in pack.rows):
             return "computes otherwise on a row without its left padding"
@@ -85,12 +85,9 @@ class _Trials:
         self._other_ids = other.where(self._is_other_row, self._ids)
 
     def packability(self) -> Packability:
-        with _Numbering(self._ids.shape[1]) as numbering:
-            packed = self._packed(self._ids)
+        packed = self._packed(self._ids)
         if packed is None:
             return Packability("does not run on a pack")
-        if numbering.was_seen:
-            return Packability("numbers a pack's tokens as if they were one row")
         found = Packability(None, self._route, "batch", frozenset(self._head_widths))
         if packed.features.is_meta:  # there are no values to be right or wrong
             return found
@@ -99,18 +96,34 @@ class _Trials:
             return Packability(_LEAKS)
         if _are_equal(packed, self._packed(self._ids, step=2)):
             return Packability("does not follow its position_ids")
+        if obstacle := self._use_of_the_whole_pack():
+            return Packability(obstacle)
         return replace(found, counts_from=self._after_left_padding(packed))
+
+    def _use_of_the_whole_pack(self) -> str | None:
+        """In the model's own mode, since no values are compared."""
+        factors = []
+        for ids in (self._ids, _ids(self._model, self._ids.shape[1] + 2, 0)):
+            with TokenOrder(ids.shape[1]) as order:
+                outcome = self._packed(ids, tokens=slice(None), in_eval_mode=False)
+            if outcome is None or order.reaches(outcome.features):
+                return "numbers, shifts or counts tokens along the whole pack, and not by row"
+            factors.append(order.factors)
+        if factors[0] != factors[1]:
+            return "scales by the length of the pack, as NEFTune does"
+        return None
 
     def _is_isolated(self) -> bool:
         """NaN in the other rows also gets through a leak whose weights are still zero."""
         embedding = _embedding_of(self._model)
-        # A hook of the user's must not be handed NaN, and a model may turn it into a number.
-        if embedding is not None and not shortcuts.observes_padding(self._model):
-            with embedding.register_forward_hook(self._with_nan):
-                spoiled = self._packed(self._ids, tokens=slice(0, _BEFORE))
-                if spoiled is not None and spoiled.features.isnan().all():
-                    return _are_equal(*map(self._packed, (self._ids, self._other_ids)))
-        return _are_equal(*map(self._packed, (self._ids, self._other_ids)))
+        with ExitStack() as hook:
+            # A hook of the user's must not be handed NaN, and a model may turn it into a number.
+            if embedding is not None and not shortcuts.observes_padding(self._model):
+                hook.enter_context(embedding.register_forward_hook(self._with_nan))
+            spoiled = self._packed(self._ids, tokens=slice(0, _BEFORE))
+            if spoiled is None or not spoiled.features.isnan().all():
+                hook.close()
+            return _are_equal(*map(self._packed, (self._ids, self._other_ids)))
 
     def _after_left_padding(self, from_zero: Outcome) -> Literal["batch", "row"] | None:
         mask = {MASK: (~self._is_other_row).long()} | self._cache
@@ -118,7 +131,8 @@ class _Trials:
             outcome_of(self._model, {"input_ids": ids} | mask, _OWN_ROW)
             for ids in (self._ids, self._other_ids)
         )
-        if padded is None or not _are_equal(padded, other):
+        # Only attention can see the padding by now, and then the difference is large.
+        if padded is None or other is None or not other.is_close_to(padded):
             return None
         if self._route != "bounds":
             in_place = self._packed(self._ids, first=_BEFORE)
@@ -128,15 +142,21 @@ class _Trials:
         return "row" if is_relative else None
 
     def _packed(
-        self, ids: Tensor, *, first: int = 0, step: int = 1, tokens: slice = _OWN_ROW
+        self,
+        ids: Tensor,
+        *,
+        first: int = 0,
+        step: int = 1,
+        tokens: slice = _OWN_ROW,
+        in_eval_mode: bool = True,
     ) -> Outcome | None:
-        places = [*range(_BEFORE), *range(first, first + step * _OWN, step), *range(_AFTER)]
+        lengths = [_BEFORE, _OWN, ids.shape[1] - _BEFORE - _OWN]
+        places = [*range(_BEFORE), *range(first, first + step * _OWN, step), *range(lengths[2])]
         inputs = {"input_ids": ids, POSITIONS: ids.new_tensor([places])} | self._cache
 
         def run() -> Outcome | None:
-            lengths = [_BEFORE, _OWN, _AFTER]
             with keeping_rows_apart(self._route, lengths, ids.device) as (further, rows):
-                outcome = outcome_of(self._model, inputs | further, tokens)
+                outcome = outcome_of(self._model, inputs | further, tokens, False, in_eval_mode)
             self._head_widths |= rows.head_widths
             return outcome
 
@@ -144,19 +164,6 @@ class _Trials:
 
     def _with_nan(self, _: nn.Module, args: Any, output: Tensor) -> Tensor:
         return output.masked_fill(self._is_other_row[..., None].to(output.device), torch.nan)
-
-
-class _Numbering(TorchFunctionMode):
-    """In Llama 4 a token's place matters only from 8,192 on, which no trial would reach."""
-
-    def __init__(self, tokens: int) -> None:
-        super().__init__()
-        self._tokens, self.was_seen = tokens, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.was_seen |= func is torch.arange and len(result) == self._tokens
-        return result
 
 
 def _are_equal(first: Outcome | None, second: Outcome | None) -> bool:

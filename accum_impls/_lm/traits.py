@@ -93,11 +93,15 @@ class Traits:
 
     @cached_property
     def _packing_question(self) -> tuple[Any, ...]:
-        """A hook that comes after the trial may mix the rows."""
+        """A hook that comes after the trial may mix the rows.
+
+        Under FSDP2 one rank must not make a trial alone. The window itself hooks rotary embeddings.
+        """
+        ropes = length_dependent_ropes(self._inner)
         hooks = (
             (name, len(_torch.forward_hooks(module, before=is_before)))
             for name, module in self._inner.named_modules()
             for is_before in ((False,) if isinstance(module, nn.Embedding) else (True, False))
-            if name
+            if name and module not in ropes and not self.is_sharded
         )
         return "packing", *(each for each in hooks if each[1])

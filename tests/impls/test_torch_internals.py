@@ -81,6 +81,18 @@ def test_dispatch_modes_and_transforms():
     assert torch.vmap(lambda each: each * _torch.is_inside_functorch())(torch.ones(1)) == 1
 
 
+def test_what_a_dispatch_mode_is_told():
+    class Seen(_torch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            calls.append(_torch.call_of(operator, args, kwargs or {}))
+            return operator(*args, **(kwargs or {}))
+
+    calls, tensor = [], torch.ones(2)
+    with Seen():
+        tensor.cumsum_(0)
+    assert calls == [("cumsum", {"self": tensor, "dim": 0, "dtype": None})]
+
+
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_softmax_in_place(name):
     logits = torch.randn(3, 70)

@@ -12,7 +12,11 @@ from tests.support.packs import padded
 from tests.support.pretrained import tiny_model
 
 pytestmark = pytest.mark.timeout(300)
-SETTINGS = {"lfm2": {"layer_types": ["conv", "full_attention"]}}
+ROPE = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+SETTINGS = {
+    "mistral": {"max_position_embeddings": 12, "rope_parameters": ROPE},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
 
 
 def error_on_a_rank(name, parallel, second_rank, device):
@@ -37,7 +41,7 @@ def error_on_a_rank(name, parallel, second_rank, device):
 
 @pytest.mark.parametrize("second_rank", ["packs", "padding", "nothing"])
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
-@pytest.mark.parametrize("name", ["llama", "lfm2", "doge"])  # which raises in the trial
+@pytest.mark.parametrize("name", ["mistral", "lfm2", "doge"])  # the last raises in the trial
 def test_packs_are_exact(two_ranks, device, name, parallel, second_rank):
     pytest.importorskip("transformers")
     assert max(two_ranks.run(error_on_a_rank, name, parallel, second_rank, device)) < 1e-12

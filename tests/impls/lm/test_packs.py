@@ -67,8 +67,6 @@ def ran_packed(shapes):
 @pytest.mark.parametrize("name", MODELS)
 def test_an_architecture(name, side):
     settings, packs = MODELS[name]
-    # Other ids on the padding regroup the experts' rows, which rounds too differently for a proof.
-    packs = packs and (name, side) != ("mixtral", "left")
     model = tiny_model(name, **settings)
     model.config.use_cache = name == "llama"
     error, shapes = outcome(model, padded(side=side))
@@ -107,7 +105,53 @@ def test_a_leak_is_found_however_weak(weight):
     assert (error < 1e-12, ran_packed(shapes)) == (True, False)
 
 
-def test_so_is_one_from_a_hook_that_comes_after_the_trial():
+class Embedding(nn.Embedding):
+    """Adds something that a few tokens in eval mode, at these weights, do not show."""
+
+    def __init__(self, extra):
+        super().__init__(300, 16)
+        self.table, self.extra = nn.Parameter(torch.zeros(300, 16)), extra
+
+    def forward(self, ids):
+        return (hidden := super().forward(ids)) + self.extra(self, ids, hidden)
+
+
+def shifted(tensor, by):
+    return torch.cat([0 * tensor[:, :by], tensor[:, :-by]], 1)
+
+
+HIDDEN_LEAKS = {
+    "a capacity": lambda own, ids, hidden: hidden * ((ids >= 0).cumsum(1) > 18)[..., None],
+    "a far token": lambda own, ids, hidden: shifted(hidden, 18),
+    "a bigram": lambda own, ids, hidden: own.table[shifted(ids, 1)],
+    "a table of places": lambda own, ids, hidden: own.table[: ids.shape[1]],
+    "only in training": lambda own, ids, hidden: shifted(hidden, 1) if own.training else 0,
+}
+
+
+@pytest.mark.parametrize("extra", HIDDEN_LEAKS.values(), ids=HIDDEN_LEAKS)
+def test_so_is_one_that_no_comparison_shows(extra):
+    model = tiny_model("llama")
+    model.set_input_embeddings(Embedding(extra))
+    error, shapes = outcome(model.train(), padded())
+    assert (error < 1e-12, ran_packed(shapes)) == (True, False)
+
+
+def test_neftunes_noise_does_not_shrink_with_the_pack():
+    neftune = pytest.importorskip("transformers.integrations.neftune")
+    model = tiny_model("llama").train()
+    neftune.activate_neftune(model, 5.0)
+    with pytest.warns(UserWarning, match="scales by the length of the pack"):
+        fused(model, pack(padded(), 99), TUNED)
+
+
+def test_other_inputs_that_a_batch_may_have():
+    model, batch = tiny_model("gpt2"), padded()
+    assert outcome(model, batch | {"position_ids": 2 * torch.arange(20)[None]})[0] < 1e-12
+    assert outcome(tiny_model("llama"), batch | {"is_causal": False})[0] < 1e-12
+
+
+def test_a_leak_from_a_hook_that_comes_after_the_trial():
     def step(twin):
         twin.model.norm._forward_hooks.clear()
         fused(twin, pack(batch, 32), TUNED)
