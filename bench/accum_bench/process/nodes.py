@@ -5,6 +5,7 @@ They go through a store of torch's on the first node, on the port after torchrun
 
 import ipaddress
 import json
+import os
 import socket
 import threading
 import time
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -162,7 +164,9 @@ def _as_the_first(rendezvous: Rendezvous, listener: socket.socket, timeout: floa
 
 
 def _as_another(rendezvous: Rendezvous, host: str, port: int, timeout: float) -> Nodes:
-    from torch.distributed import TCPStore
+    # Read once, as torch loads. Its store would print a stack trace when the first node is lost.
+    with mock.patch.dict(os.environ, {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}):
+        from torch.distributed import TCPStore
 
     # Waits here, since the store would print a stack trace for each try and ignore Ctrl-C.
     deadline = time.monotonic() + timeout

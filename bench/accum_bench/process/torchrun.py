@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from accum_bench.process import parent_watch
 from accum_bench.process.failures import ChildFailure
 from accum_bench.process.job_files import JOB_FILE, PROGRESS_FILE, errors_in
 from accum_bench.process.supervisor import LEAST_SET_UP_S, Child, Ending, environment_with
@@ -32,7 +33,8 @@ def torchrun_command(
     python: str = sys.executable,
 ) -> list[str]:
     options = [*placement.options, f"--nproc-per-node={ranks}"]
-    return [python, "-m", "torch.distributed.run", *options, "-m", module, str(folder)]
+    torchrun = [python, "-m", parent_watch.__name__, "torch.distributed.run"]
+    return [*torchrun, *options, "-m", module, str(folder)]
 
 
 def torchrun_environment(threads: int, placement: Placement = ONE_NODE) -> dict[str, str]:

@@ -12,6 +12,8 @@ import pytest
 from accum_bench.process.failures import failure_in
 from accum_bench.process.isolation import Isolation
 from accum_bench.process.supervisor import Child
+from accum_bench.process.torchrun import Placement, torchrun_command
+from tests.support.ports import two_free_ports
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -73,6 +75,19 @@ def test_our_child_ends_with_a_supervisor_that_was_killed_outright(tmp_path):
         pid = int(supervisor.stdout.readline())
         supervisor.kill()
     assert has_ended(pid)
+
+
+def test_so_does_a_torchrun_that_still_waits_for_other_nodes(tmp_path):
+    waiting = Placement(
+        ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={two_free_ports()}"]
+    )
+    command = torchrun_command(1, "this", tmp_path, waiting)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as torchrun:
+        try:
+            torchrun.stdin.close()
+            assert torchrun.wait(30) == -signal.SIGKILL
+        finally:
+            torchrun.kill()
 
 
 @pytest.mark.parametrize(
