@@ -163,7 +163,7 @@ def test_the_lines_to_copy_train_a_model(strategy, precision):
     row = SimpleNamespace(
         strategy=strategy, micro_batch=2, batch=3, ranks=1, precision=precision, device="cpu"
     )
-    row.sync_each = strategy == "fused"
+    row.sync_each, row.is_packed = strategy == "fused", precision != "fp16"
     model = Transformer(BuiltinModel(vocabulary=9, width=8, mlp_width=8, layers=1, heads=2))
     rows = [Row([1, 2, 3, 4], 1), Row([5, 6], 1), Row([7, 8, 1], 2)]
     before = model(**collate(rows))["loss"]
