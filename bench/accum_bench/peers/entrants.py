@@ -87,8 +87,8 @@ ENTRANTS = {
     "pack_alone": Entrant(OURS, "only pack, which lays the rows end to end", _PACK),
     "in_place_alone": Entrant(OURS, "only fused, which adds in place", _IN_PLACE),
     "head_alone": Entrant(OURS, "only causal_lm(chunked_head=True)", _HEAD),
-    "all_but_head": Entrant(OURS, "a cut by tokens, and fused", _PACK | _IN_PLACE),
+    "all_but_head": Entrant(OURS, "pack and fused", _PACK | _IN_PLACE),
     "tuned_padded": Entrant(OURS, "tuned, with split_by_tokens for pack", _CUT | _IN_PLACE | _HEAD),
-    TUNED: Entrant(OURS, "a cut by tokens, fused and the chunked head", _PACK | _IN_PLACE | _HEAD),
+    TUNED: Entrant(OURS, "pack, fused and the chunked head", _PACK | _IN_PLACE | _HEAD),
 }
 LEVERS = [name for name, each in ENTRANTS.items() if not each.is_peer]
