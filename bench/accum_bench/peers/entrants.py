@@ -69,7 +69,9 @@ ENTRANTS = {
     ),
     "trainer_flattening": Entrant("transformers", "Trainer with DataCollatorWithFlattening", _FLAT),
     "trainer_flattening_kept_logits": Entrant(
-        "transformers", "the same, also passing logits_to_keep and shift_labels", _FLAT | _KEPT
+        "transformers",
+        "Trainer with DataCollatorWithFlattening, also passing logits_to_keep and shift_labels",
+        _FLAT | _KEPT,
     ),
     "trainer_liger": Entrant(
         "transformers", "Trainer with batch_rebalance and Liger's kernels", _REBALANCE | _LIGER
@@ -78,7 +80,7 @@ ENTRANTS = {
         "transformers", "Trainer with flattened rows and Liger's kernels", _FLAT | _LIGER
     ),
     "trl": Entrant("trl", "TRL's SFTTrainer with its own chunked head, without checkpointing"),
-    "trl_batch_rebalance": Entrant("trl", "the same with batch_rebalance", _REBALANCE),
+    "trl_batch_rebalance": Entrant("trl", "SFTTrainer with batch_rebalance", _REBALANCE),
     "trl_padding_free": Entrant("trl", "SFTTrainer with padding_free", {"padding_free": True}),
     "accelerate": Entrant("accelerate", "a loop in Accelerate's accumulate()"),
     "lightning": Entrant("lightning", "Lightning's accumulate_grad_batches, bare-bones"),
