@@ -33,8 +33,9 @@ def draw_plots(folder: Path, frame: pd.DataFrame) -> list[Plot]:
             _peers(rivals.sort_values("tokens_per_s"), frame).savefig(folder / plots[-1].path)
         if PLAIN in set(levers.strategy) and len(levers) > 1:
             caption = (
-                "cut_alone and in_place_alone are what exact accumulation earns. head_alone is "
-                "what the head earns, with attention's causal kernel where the mask can go."
+                "cut_alone, pack_alone and in_place_alone are what exact accumulation earns. "
+                "head_alone is what the head earns, with attention's causal kernel where the "
+                "mask can go."
             )
             plots.append(Plot(_LEVERS_FILE, "Each lever on its own", caption))
             _levers(levers.iloc[::-1]).savefig(folder / plots[-1].path)
