@@ -139,16 +139,16 @@ def _run_chunks(
         _project(chunk, weight, bias, logits)
         if words % _ALIGNMENT:
             aligned[:, words:] = -torch.inf
-        aligned = aligned.to(wide)
-        loss += _loss_and_slopes_(aligned, targets[rows, None], words)
-        slopes = aligned[:, :words]
+        slopes = aligned.to(wide)
+        loss += _loss_and_slopes_(slopes, targets[rows, None], words)
         if not any(needs):
             continue
         if scale is not None:
             slopes.mul_(scale)
         if gradients.bias is not None:
-            gradients.bias.add_(slopes.sum(0))
-        slopes = slopes if dtype == wide else logits.copy_(slopes)
+            gradients.bias.add_(slopes[:, :words].sum(0))
+        # With the padding, which is 0 now: a CPU's AMX kernels read one entry past an odd row.
+        slopes = (slopes if dtype == wide else aligned.copy_(slopes))[:, :words]
         if gradients.hidden is not None and dtype == wide:
             torch.mm(slopes, weight, out=gradients.hidden[rows])
         elif gradients.hidden is not None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from accum_impls import causal_lm, fused, split, split_by_tokens, token_normalized
+from accum_impls._core.buffer_pool import current_pool, using_pool
 from accum_impls._lm import chunked_head
 from accum_impls.verify._cases.losses import inputs_of
 from accum_impls.verify._cases.toy_model import Architecture, ToyLM, make_batch
@@ -214,3 +215,17 @@ def test_a_compiled_model_is_exact():
             wrap=lambda model: torch.compile(model, backend="eager"),
         )
     assert error < 1e-12
+
+
+@pytest.mark.parametrize("words", [13, 50_257])
+def test_a_kernel_that_reads_past_an_odd_row_of_slopes_meets_no_infinity(words):
+    """AMX multiplies bf16 in pairs. The buffer shows the danger on other processors too."""
+    hidden, weight = torch.randn(20, 16, requires_grad=True), torch.randn(words, 16) / 4
+    targets = torch.randint(words, (20,))
+    with using_pool():
+        loss = chunked_head.chunked_cross_entropy(hidden, weight, None, targets, torch.bfloat16)
+        (buffer,) = current_pool()._free
+    assert not buffer[:20, words:].any()
+    plain = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    ours, right = (torch.autograd.grad(each, hidden)[0] for each in (loss, plain))
+    assert (ours - right).norm() < 0.02 * right.norm()
