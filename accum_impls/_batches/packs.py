@@ -176,8 +176,10 @@ def _collated_rows(batch: Mapping[str, Any], shape: torch.Size) -> list[Row] | N
     if mask is not None and getattr(mask, "shape", None) != shape:
         return None  # the mask itself says which tokens meet
     has_positions = isinstance(positions, Tensor) and positions.shape == shape
-    numbers = [each for each in (batch.get("seq_idx"), mask) if each is not None and each.is_cpu]
-    if bounds is None and (positions.is_meta if has_positions else not numbers):
+    numbers = [each for each in (batch.get("seq_idx"), mask) if each is not None]
+    # Nearly every batch has a mask, so that alone must not make the host wait.
+    is_worth_reading = batch.get("seq_idx") is not None or (mask is not None and mask.is_cpu)
+    if bounds is None and (positions.is_meta if has_positions else not is_worth_reading):
         return None
     is_real = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
     begins = torch.zeros(shape, dtype=torch.bool)
@@ -186,7 +188,7 @@ def _collated_rows(batch: Mapping[str, Any], shape: torch.Size) -> list[Row] | N
         begins.view(-1)[inner] = True
     elif has_positions and is_real.any():
         begins = (on_host := positions.cpu()) == on_host[is_real].min()  # RoBERTa's count from 2
-    for each in numbers:  # a mask may number the rows: 1, 1, 2, 2, 2, 0
+    for each in map(Tensor.cpu, numbers):  # a mask may number the rows: 1, 1, 2, 2, 2, 0
         begins[:, 1:] |= each[:, 1:] > each[:, :-1].cummax(dim=1).values
     is_first = is_real & (is_real.cumsum(dim=1) == 1)
     if bounds is None and not _looks_packed(batch, begins & is_real, is_first):

@@ -114,7 +114,8 @@ def _waits_in(step):
 
 @each_strategy
 @pytest.mark.parametrize("objective", [PLAIN, causal_lm(), Objective(summed, lambda batch: 3)])
-def test_never_waits_for_the_device(strategy, objective):
+def test_never_waits_for_the_device(strategy, objective, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # so that it takes the path of a GPU
     model, pieces = ToyLM(), split(make_batch(RAGGED), 2)
     scaler = torch.amp.GradScaler("cpu")
     assert _waits_in(lambda: strategy(model, pieces, objective, scaler=scaler)) == []
