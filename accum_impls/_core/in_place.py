@@ -104,8 +104,10 @@ def _linear(module: nn.Linear, casts: _Casts, input: Tensor) -> Tensor:
     weight, dtype = module.weight, matmul_dtype(module.weight)
     if not _is_ordinary(input) or (dtype != weight.dtype and input.dtype == torch.float64):
         return F.linear(input, weight, bias)
-    cast, source = None, source_of(input) if dtype == weight.dtype else None
-    if dtype != weight.dtype:
+    cast = source = None
+    if dtype == weight.dtype:
+        source = source_of(input)
+    else:
         input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
         cast = _cast_of(module, dtype, casts if torch.is_autocast_cache_enabled() else {})
     # Reshaped out here: autograd forbids in-place changes to a view made inside a Function.
