@@ -19,12 +19,14 @@ from accum_bench.results.schema import (
 TOKENS = 1000
 
 
-def entry(strategy, seconds=(1.0, 1.0, 1.0), *, error=1e-16, used=0.2, ranks=1, failure=None):
+def entry(
+    strategy, seconds=(1.0, 1.0, 1.0), *, error=1e-16, used=0.2, ranks=1, failure=None, mib=1
+):
     """`seconds` holds the slowest rank's step time in each launch."""
     return locals()
 
 
-def write_results(folder, entries, name="toy on text", adds_over_rows=True):
+def write_results(folder, entries, name="toy on text", adds_over_rows=True, **header):
     shared = {"workload": name, "device": "cpu"}
     configurations = [
         Configuration(
@@ -39,7 +41,7 @@ def write_results(folder, entries, name="toy on text", adds_over_rows=True):
         )
         for each in entries
     ]
-    store.create(folder, _header(name, configurations))
+    store.create(folder, _header(name, configurations).model_copy(update=header))
     records = [
         OracleNote(
             **shared, batch=4, window=0, loss=1, repeatable=True, adds_over_rows=adds_over_rows
@@ -75,7 +77,7 @@ def _records(index, each):
             threads=1,
             seconds_by_rank=by_rank,
         )
-    allocated = [2**20, 2**21][: each["ranks"]]
+    allocated = [each["mib"] * 2**20, each["mib"] * 2**21][: each["ranks"]]
     yield Memory(configuration=index, window=0, allocated_by_rank=allocated, reserved_by_rank=None)
     if each["failure"]:
         yield each["failure"].model_copy(update={"configuration": index})

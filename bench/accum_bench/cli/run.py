@@ -1,7 +1,7 @@
 """The options of accum-bench run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,6 +18,7 @@ from accum_bench.cli.options import (
 )
 from accum_bench.errors import InputError
 from accum_bench.process.rendezvous import Rendezvous
+from accum_bench.run.plan.sizes import bytes_in
 
 EXAMPLE = "Example: accum-bench run --strategy naive --strategy tuned --micro-batch 4 --ranks 1"
 
@@ -27,6 +28,12 @@ def _of_torchrun(
 ) -> typer.models.OptionInfo:
     spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
     return typer.Option(*spellings, metavar=metavar, help=text, show_default=False)
+
+
+def _only(name: str, values: list[Any] | None) -> Any:
+    if values and len(set(values)) > 1:
+        raise InputError(f"{name} cannot be swept. Make one run for each value.")
+    return values[0] if values else None
 
 
 def run(
@@ -68,7 +75,12 @@ def run(
     precision: Annotated[Names, option("NAME", "fp32, bf16 or fp16 (with a GradScaler).")] = None,
     device: Annotated[Names, option("NAME", "auto, cpu or cuda.")] = None,
     model: Annotated[
-        Names, option("SOURCE", "A hub name, a folder, or a config.json for random weights.")
+        Names,
+        option(
+            "NAME[:HEAD]",
+            "A hub name, a folder, or a config.json for random weights. HEAD is as for survey; "
+            "left out, the config's.",
+        ),
     ] = None,
     tokenizer: Annotated[
         Names,
@@ -91,6 +103,29 @@ def run(
     timeout: Annotated[
         float | None, option("SECONDS", "The limit for one step or check. Left out: 900.")
     ] = None,
+    memory: Annotated[
+        str | None, option("SIZE", "Recommend the fastest that fits in this, such as 24GiB.")
+    ] = None,
+    train: Annotated[
+        int | None,
+        option("STEPS", "Also train each configuration, and compare it with the full batch."),
+    ] = None,
+    optimizer: Annotated[
+        Names, option("NAME", "For --train: adamw or sgd. Left out: adamw.")
+    ] = None,
+    learning_rate: Annotated[
+        list[float] | None, option("RATE", "For --train. Left out: one that suits the optimizer.")
+    ] = None,
+    clip: Annotated[
+        list[float] | None, option("NORM", "For --train: clip the gradient. Left out or 0: never.")
+    ] = None,
+    seeds: Annotated[int | None, option("N", "For --train: data seeds. Left out: 3.")] = None,
+    held_out: Annotated[
+        int | None, option("ROWS", "For --train: rows to take the loss on. Left out: 128.")
+    ] = None,
+    no_timing: Annotated[
+        bool, typer.Option("--no-timing", help="Only verify, and train if asked to.")
+    ] = False,
     metric_lines: Annotated[
         bool, typer.Option("--metric-lines", help="Also print name=value; for a tuner to read.")
     ] = False,
@@ -140,6 +175,12 @@ def run(
         "steps": steps,
         "repeats": repeats,
         "timeout": timeout,
+        "train": train,
+        "optimizer": _only("--optimizer", optimizer),
+        "learning_rate": _only("--learning-rate", learning_rate),
+        "clip": _only("--clip", clip),
+        "seeds": seeds,
+        "held_out": held_out,
     }
     overrides = {name: value for name, value in given.items() if value not in (None, [])}
     rendezvous = Rendezvous(
@@ -155,6 +196,14 @@ def run(
     )
     output = Output.chosen(out, resume)
     options = RunOptions(
-        suite, overrides, device or ["auto"], output, metric_lines, rendezvous, time_anyway
+        suite,
+        overrides,
+        device or ["auto"],
+        output,
+        metric_lines,
+        rendezvous,
+        times_anyway=time_anyway,
+        times_nothing=no_timing,
+        memory_limit=None if memory is None else bytes_in(memory),
     )
     raise typer.Exit(run_suite(options))

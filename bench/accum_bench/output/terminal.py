@@ -14,7 +14,7 @@ from accum_bench.report.answer import Report
 
 _QUIET_S = 10
 _METRICS = "strategy batch micro_batch ranks parallel sync precision status verdict grad_error"
-_METRICS += " step_ms tokens_per_s peak_mib"
+_METRICS += " step_ms tokens_per_s peak_mib held_out_loss weight_distance"
 
 
 def say(text: str) -> None:
@@ -72,6 +72,8 @@ def print_report(report: Report, folder: Path) -> None:
         print(f"\n{answer.title}\n{answer.headline}")
         for finding in answer.findings:
             print(f"- {finding}")
+        if answer.training:
+            print("\nDoes it matter?", *answer.training, sep="\n- ")
     print(f"\nReport: {folder / 'index.html'} (also README.md and summary.csv)")
 
 

@@ -1,6 +1,6 @@
 """What a report opens with, and what its command prints and exits with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from accum_bench.errors import ExitStatus
 
@@ -13,6 +13,10 @@ class Answer:
     headline: str
     code: str | None
     findings: list[str]
+    trainer_code: str | None = None
+    further_code: dict[str, str] = field(default_factory=dict)  # by its title
+    training_in_short: str = ""
+    training: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

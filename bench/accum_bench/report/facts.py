@@ -18,7 +18,7 @@ def notices_of(results: Results) -> list[str]:
                 f"run needs {needed:,}, so rows repeat."
             )
     notices += [f"{each.workload}: {each.message}" for each in results.of(Notice)]
-    extras = {"skew": "skew study", "link": "link's speed"}
+    extras = {"skew": "skew study", "link": "link's speed", "reference": "full batch's training"}
     lost = (each for each in results.of(Failure) if each.stage in extras)
     return notices + [f"The {extras[each.stage]} is missing: {each.message}" for each in lost]
 

@@ -54,6 +54,11 @@ def setting(row: Any) -> str:
     return f"{row.strategy}{size}{sync}"
 
 
+def amount(size: int) -> str:
+    """A number of bytes."""
+    return f"{size / 2**30:.4g} GiB" if size >= 2**30 else f"{size / MIB:.4g} MiB"
+
+
 def place(ranks: int, parallel: str, nodes: int) -> str:
     """DDP goes without saying."""
     sharding = f" under {parallel.upper()}" if parallel in SHARDED else ""

@@ -11,12 +11,15 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Parallel = Literal["none", "ddp", "fsdp2", "hsdp"]
 Stage = Literal[
     "set_up", "link", "oracle", "baseline", "skew", "logic", "rounding", "warm_up", "timing",
-    "memory",
+    "memory", "reference", "training",
 ]  # fmt: skip
+Optimizer = Literal["adamw", "sgd"]
 FailureStatus = Literal["oom", "crash", "timeout"]
 
 # A failure in these costs the verdict or a plot, but the configuration can still be measured.
 JUDGING_STAGES: tuple[Stage, ...] = ("link", "oracle", "baseline", "skew", "logic")
+# A failure in these costs only the training's figures.
+TRAINING_STAGES: tuple[Stage, ...] = ("reference", "training")
 SHARDED: tuple[Parallel, ...] = ("fsdp2", "hsdp")
 
 
@@ -82,6 +85,22 @@ class Source(Frozen):
     is_writable: bool = False  # opened as with "r+"; once it was written, `sha256` is empty
 
 
+class Training(Frozen):
+    """How --train trains a workload at one batch size. Rows are counted in windows of `batch`."""
+
+    workload: str
+    batch: int
+    steps: int
+    seeds: int
+    optimizer: Optimizer
+    learning_rate: float
+    clip: float | None
+    first_window: int  # that is trained on
+    windows: int
+    held_out: list[int]  # the places of rows before the first window
+    configurations: list[int]
+
+
 class Header(Frozen):
     """The first line. Later records name a configuration by its position in `configurations`."""
 
@@ -97,6 +116,8 @@ class Header(Frozen):
     workloads: list[Workload]
     configurations: list[Configuration]
     sources: list[Source] = []
+    training: list[Training] = []
+    memory_limit: int | None = None  # in bytes, for the recommendation
 
 
 class OracleNote(Frozen):
@@ -179,6 +200,29 @@ class SkewPoint(Frozen):
     strategy: str
     targets: tuple[int, int]
     error: float
+
+
+class TrainedReference(Frozen):
+    """The full batch after training with one data seed. Distances are L2 norms of all weights."""
+
+    kind: Literal["trained_reference"] = "trained_reference"
+    workload: str
+    device: Device
+    precision: Precision
+    batch: int
+    seed: int
+    first_loss: float
+    held_out_loss: float
+    moved: float  # from the first weights
+    distance_to_seed_0: float | None
+
+
+class Trained(Frozen):
+    kind: Literal["trained"] = "trained"
+    configuration: int
+    seed: int
+    held_out_loss: float
+    distance: float | None  # from the reference with the same seed
 
 
 class Link(Frozen):
@@ -274,6 +318,8 @@ Record = Annotated[
     | Timing
     | Memory
     | SkewPoint
+    | TrainedReference
+    | Trained
     | Link
     | Ceiling
     | MatrixRate

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from statistics import stdev
 from typing import NamedTuple
 
 from scipy import stats
@@ -25,6 +26,15 @@ def estimate(by_launch: Sequence[float]) -> Estimate:
     logs = [math.log(each) for each in by_launch]
     spread = math.exp(stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs))
     return Estimate(value, value / spread, value * spread)
+
+
+def mean_of(values: Sequence[float]) -> Estimate:
+    """The arithmetic mean with Student's t interval, for values that may be negative."""
+    value = sum(values) / len(values)
+    if len(values) < 2:
+        return Estimate(value, math.nan, math.nan)
+    spread = float(stats.t.ppf(0.975, len(values) - 1)) * stdev(values) / math.sqrt(len(values))
+    return Estimate(value, value - spread, value + spread)
 
 
 def speed_up(seconds: Mapping[int, float], other_seconds: Mapping[int, float]) -> Estimate:

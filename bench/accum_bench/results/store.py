@@ -152,7 +152,7 @@ def current(records: list[Any]) -> list[Any]:
 
 def _subject(record: BaseModel) -> str:
     names = "kind configuration repeat window workload device batch strategy targets message task"
-    return record.model_dump_json(include={*names.split(), "name", "precision"})
+    return record.model_dump_json(include={*names.split(), "name", "precision", "seed"})
 
 
 def _hold(folder: Path) -> None:

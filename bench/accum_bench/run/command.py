@@ -35,6 +35,8 @@ class RunOptions:
     metric_lines: bool = False
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
     times_anyway: bool = False
+    times_nothing: bool = False
+    memory_limit: int | None = None
 
 
 def run_suite(options: RunOptions) -> ExitStatus:
@@ -43,6 +45,9 @@ def run_suite(options: RunOptions) -> ExitStatus:
     suite = load_suite(options.suite or "default", options.overrides)
     if "ranks" in options.overrides and max(suite.sweep.ranks) < count:
         raise InputError(f"--ranks counts all nodes, so {count} nodes need at least {count}.")
+    if options.times_nothing and (options.times_anyway or options.memory_limit):
+        other = "--time-anyway" if options.times_anyway else "--memory"
+        raise InputError(f"{other} needs the measurements that --no-timing leaves out.")
     try:
         with (
             joining(options.rendezvous, max(suite.timeout, LEAST_SET_UP_S), say) as nodes,
@@ -68,6 +73,7 @@ def run_suite(options: RunOptions) -> ExitStatus:
 def _prepare(
     options: RunOptions, nodes: Nodes, folder: Path
 ) -> tuple[Header, dict[str, Recipe], Sources]:
+    from accum_bench.run.training import prepare_training
     from accum_bench.user_code.inputs import recorded
     from accum_bench.user_code.loader import load_own_strategy
     from accum_bench.workloads.prepare import prepare_workloads
@@ -88,13 +94,18 @@ def _prepare(
         for name in filter(is_users_own, (name for each in suite.sweeps for name in each.strategy)):
             load_own_strategy(name)
         by_part = [prepare_workloads(each, folder, say) for each in (suite, real_size) if each]
+        workloads = [[each.workload for each in part] for part in by_part]
+        configurations = [
+            each
+            for suites, own in zip(parts, workloads, strict=True)
+            for each in configurations_of(suites, own, nodes.count, "strategy" in overrides)
+        ]
+        training, more_rows = prepare_training(suite, workloads[0], configurations, folder)
+    if options.times_nothing:
+        configurations = [each.model_copy(update={"timed": False}) for each in configurations]
     prepared = [each for part in by_part for each in part]
-    recipes = {each.workload.name: each.recipe for each in prepared}
+    recipes = {each.workload.name: each.recipe for each in prepared} | more_rows
     sources = sources_of(recipes, recorder.take(Path.cwd()))
-    configurations = [
-        configurations_of(suites, [e.workload for e in own], nodes.count, "strategy" in overrides)
-        for suites, own in zip(parts, by_part, strict=True)
-    ]
     header = Header(
         **stamp(),
         suite=Path(suite_name).name,
@@ -103,8 +114,10 @@ def _prepare(
         nodes=nodes.count,
         environment=machine.describe(gpus),
         workloads=[each.workload for each in prepared],
-        configurations=[each for part in configurations for each in part],
+        configurations=configurations,
         sources=sources.all,
+        training=training,
+        memory_limit=options.memory_limit,
     )
     return header, recipes, sources
 
@@ -121,6 +134,7 @@ def _lead(
     from accum_bench.report.phrases import describe_data, describe_model, plural
     from accum_bench.run.report.page import write_report
     from accum_bench.run.report.plots import PLOT_FILES
+    from accum_bench.run.report.training import describe_training
 
     out, display = options.output.folder, ProgressDisplay()
     options.output.begin(header, PLOT_FILES)
@@ -129,6 +143,9 @@ def _lead(
     devices = " and ".join(dict.fromkeys(each.device for each in header.configurations))
     size = plural(len(header.configurations), "configuration")
     say(f"Suite {header.suite} on {devices}: {size}, into {out}")
+    for plan in header.training[:1]:
+        trained = sum(len(each.configurations) for each in header.training)
+        say(f"Training {trained} of them: {describe_training(plan)}")
     sweep = Sweep(
         store.load(out),
         recipes,

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from accum_bench.catalogue import is_users_own
 from accum_bench.results.schema import (
+    TRAINING_STAGES,
     Configuration,
     Device,
     Frozen,
@@ -13,6 +14,7 @@ from accum_bench.results.schema import (
     Record,
     Source,
     Stage,
+    Training,
 )
 from accum_bench.workloads.recipe import Recipe, StoredRecipe
 
@@ -20,8 +22,18 @@ from accum_bench.workloads.recipe import Recipe, StoredRecipe
 class Task(Frozen):
     stage: Stage
     configuration: int
-    window: int = 0
-    repeat: int = 0
+    window: int = 0  # or a training's step
+    repeat: int = 0  # or its data seed
+
+
+def for_training(workload: str) -> str:
+    """The name of the recipe that holds the workload's rows for --train."""
+    return f"{workload}, for training"
+
+
+def recipe_for(recipes: dict[str, Recipe], workload: str, first: Task) -> Recipe:
+    """A launch that trains does nothing else."""
+    return recipes[for_training(workload) if first.stage in TRAINING_STAGES else workload]
 
 
 class Job(Frozen):
@@ -35,6 +47,7 @@ class Job(Frozen):
     is_first_node: bool = True
     steps: int
     configurations: list[Configuration]
+    training: list[Training] = Field(default_factory=list)
     tasks: list[Task]
     oracle_folder: Path
     timeout: float

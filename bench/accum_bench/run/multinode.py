@@ -11,11 +11,11 @@ from accum_bench.process.failures import ChildFailure
 from accum_bench.process.nodes import Nodes
 from accum_bench.process.torchrun import Placement
 from accum_bench.results.schema import Header
-from accum_bench.run.job import Job, Progress
+from accum_bench.run.job import Job, Progress, Task, recipe_for
 from accum_bench.run.launch import launch
 from accum_bench.workloads.recipe import RANDOM_PARTS, Recipe
 
-_AGREED = {"workloads", "configurations", "steps"}
+_AGREED = {"workloads", "configurations", "steps", "training"}
 _ORDERED = {"device", "ranks", "parallel", "nodes", "steps", "tasks", "timeout"}
 # What a rank says when the cause lies on another node.
 _CONSEQUENCE = re.compile(r"without a message|by peer|Connection (closed|reset)|SIGABRT|NCCL", re.I)
@@ -66,15 +66,17 @@ class MultiNode:
         with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
             while not isinstance(order := self._nodes.receive()[0], int):
                 configurations = self._header.configurations
-                workload = configurations[order["tasks"][0]["configuration"]].workload
+                first = Task(**order["tasks"][0])
+                workload = configurations[first.configuration].workload
                 oracles = Path(
                     folder, f"{list(recipes).index(workload)}-{order['device'] == 'cuda'}"
                 )
                 oracles.mkdir(exist_ok=True)
                 job = Job(
                     **{name: order[name] for name in _ORDERED},
-                    recipe=recipes[workload],
+                    recipe=recipe_for(recipes, workload, first),
                     configurations=configurations,
+                    training=self._header.training,
                     oracle_folder=oracles,
                     is_first_node=False,
                 )

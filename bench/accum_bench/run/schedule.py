@@ -1,9 +1,11 @@
 """Which tasks run in which launch, in what order, and which are left after --resume."""
 
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
+from accum_bench.catalogue import FULL_BATCH
 from accum_bench.results.schema import (
     Configuration,
     Device,
@@ -15,6 +17,9 @@ from accum_bench.results.schema import (
     SkewPoint,
     Stage,
     Timing,
+    Trained,
+    TrainedReference,
+    Training,
 )
 from accum_bench.results.store import Results
 from accum_bench.run.job import Task
@@ -39,8 +44,9 @@ def schedule(
     steps: int,
     repeats: int,
     nodes: int = 1,
+    training: Sequence[Training] = (),
 ) -> list[list[Launch]]:
-    """For each workload and device: launches that verify everything, then launches that time."""
+    """For each workload and device: launches that verify everything, that time, and that train."""
     groups: dict[tuple[str, Device], dict[int, Configuration]] = {}
     for index, each in enumerate(configurations):
         groups.setdefault((each.workload, each.device), {})[index] = each
@@ -50,6 +56,7 @@ def schedule(
             for title, spread, tasks in (
                 *_verifying(members, recipes[workload], steps, nodes),
                 *_timing(members, steps, repeats),
+                *_training(members, training),
             )
             if tasks
         ]
@@ -86,7 +93,9 @@ def _verifying(
         in_float64, in_own_precision = tasks("logic", own), tasks("rounding", own)
         if spread == alone:  # the oracle is one process, so that no fault of the ranks can reach it
             oracles = tasks("oracle", one_for_each(lambda each: each.batch))
-            skew = tasks("skew", [min(members)]) if isinstance(recipe, TextRecipe) else []
+            is_timed = any(each.timed for each in members.values())
+            has_skew = is_timed and isinstance(recipe, TextRecipe)
+            skew = tasks("skew", [min(members)] if has_skew else [])
             in_float64 = [*oracles, *skew, *in_float64]
             baselines = tasks("baseline", one_for_each(lambda each: (each.batch, each.precision)))
             in_own_precision = baselines + in_own_precision
@@ -116,6 +125,29 @@ def _timing(
     return launches
 
 
+def _training(
+    members: dict[int, Configuration], training: Sequence[Training]
+) -> list[tuple[str, _Spread, list[Task]]]:
+    """Seed after seed, so that a resumed run needs few of the references again."""
+    by_spread: dict[_Spread, list[Task]] = {(1, "none"): []}
+    for plan in training:
+        own = [index for index in plan.configurations if index in members]
+        one_for_each_precision = {members[index].precision: index for index in own}.values()
+        runs: list[tuple[Stage, int, _Spread]]
+        runs = [("reference", index, (1, "none")) for index in one_for_each_precision]
+        runs += [
+            ("training", index, _spread_of(members[index]))
+            for index in own
+            if (members[index].strategy, members[index].ranks) != (FULL_BATCH, 1)  # the reference
+        ]
+        for seed, (stage, index, spread) in product(range(plan.seeds), runs):
+            by_spread.setdefault(spread, []).extend(
+                Task(stage=stage, configuration=index, window=step, repeat=seed)
+                for step in range(plan.steps)
+            )
+    return [("training", spread, by_spread[spread]) for spread in sorted(by_spread)]
+
+
 def _spread_of(configuration: Configuration) -> _Spread:
     return configuration.ranks, configuration.parallel
 
@@ -136,8 +168,16 @@ def unfinished(group: list[Launch], results: Results) -> list[Launch]:
         for task in launch.tasks
     )
 
+    trained = {(each.configuration, each.seed) for each in results.of(Trained)}
+    references = _references_needed(group, results, trained)
+
     def is_left(launch: Launch, task: Task) -> bool:
         match task.stage:
+            case "training":
+                return (task.configuration, task.repeat) not in trained
+            case "reference":
+                own = results.header.configurations[task.configuration]
+                return (own.batch, own.precision, task.repeat) in references
             case "oracle" | "baseline":
                 return needs_oracle
             case "skew":
@@ -145,8 +185,28 @@ def unfinished(group: list[Launch], results: Results) -> list[Launch]:
             case "link":
                 return not results.of(Link)
             case "timing":
-                own = (each for each in launch.tasks if each.stage == "timing")
-                return any((e.configuration, e.repeat, e.window) not in timed for e in own)
+                turns = (each for each in launch.tasks if each.stage == "timing")
+                return any((e.configuration, e.repeat, e.window) not in timed for e in turns)
         return (task.stage, task.configuration) not in done
 
     return [replace(each, tasks=[t for t in each.tasks if is_left(each, t)]) for each in group]
+
+
+def _references_needed(
+    group: list[Launch], results: Results, trained: set[tuple[int, int]]
+) -> set[tuple[int, str, int]]:
+    """By batch, precision and seed. Weights are not kept, so what is left needs them anew."""
+    stored = {
+        (each.batch, each.precision, each.seed)
+        for each in results.of(TrainedReference)
+        if (each.workload, each.device) == (group[0].workload, group[0].device)
+    }
+    needed = set()
+    for task in (task for launch in group for task in launch.tasks):
+        own = results.header.configurations[task.configuration]
+        key: tuple[int, str, int] = own.batch, own.precision, task.repeat
+        if task.stage == "training" and (task.configuration, task.repeat) not in trained:
+            needed.add(key)
+        elif task.stage == "reference" and key not in stored:
+            needed |= {key, (own.batch, own.precision, 0)}  # it is held against seed 0's
+    return needed

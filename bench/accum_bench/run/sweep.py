@@ -11,15 +11,17 @@ from accum_bench.results import store
 from accum_bench.results.schema import (
     JUDGING_STAGES,
     SHARDED,
+    TRAINING_STAGES,
     Configuration,
     Failure,
     Notice,
     OracleNote,
     Source,
     Stage,
+    TrainedReference,
 )
 from accum_bench.results.sources import Sources
-from accum_bench.run.job import Job, Progress, Task
+from accum_bench.run.job import Job, Progress, Task, recipe_for
 from accum_bench.run.multinode import MultiNode
 from accum_bench.run.schedule import Launch, schedule, unfinished, with_warm_ups
 from accum_bench.workloads.recipe import Recipe
@@ -29,6 +31,7 @@ _SHARED_STAGES = {
     "baseline": "plain full batch",
     "skew": "skew study",
     "link": "speed of the link",
+    "reference": "full batch",
 }
 
 
@@ -50,12 +53,14 @@ class Sweep:
         self._timeout, self._display, self._multinode = timeout, display, multinode
         self._sources = sources
         sources.add([*header.sources, *results.of(Source)])
-        effort = header.steps, header.repeats, header.nodes
+        effort = header.steps, header.repeats, header.nodes, header.training
         groups = schedule(header.configurations, recipes, *effort)
         self._groups = [unfinished(group, results) for group in groups]
         self._total = sum(len(each.tasks) for group in self._groups for each in group)
         self._done = 0
         self._failed: set[int] = set()
+        self._failed_references: set[int] = set()
+        self._references = set(map(_subject, results.of(TrainedReference)))
         self._times_anyway = times_anyway
         self._without_verdict: set[int] = set()
         self._notices: set[Notice] = set(results.of(Notice))
@@ -78,6 +83,8 @@ class Sweep:
         self._done = finished_at
 
     def _is_wanted(self, task: Task) -> bool:
+        if task.stage == "reference":  # its configuration only stands for the others
+            return task.configuration not in self._failed_references
         is_in_vain = (
             task.stage in ("timing", "memory") and task.configuration in self._without_verdict
         )
@@ -87,13 +94,14 @@ class Sweep:
         """Launch once, and return the tasks that are left."""
         queue, is_set_up = deque(with_warm_ups(tasks)), False
         job = Job(
-            recipe=self._recipes[planned.workload],
+            recipe=recipe_for(self._recipes, planned.workload, tasks[0]),
             device=planned.device,
             ranks=planned.ranks,
             parallel=planned.parallel,
             nodes=min(planned.ranks, self._header.nodes),
             steps=self._header.steps,
             configurations=self._header.configurations,
+            training=self._header.training,
             tasks=list(queue),
             oracle_folder=oracle_folder,
             timeout=self._timeout,
@@ -105,7 +113,7 @@ class Sweep:
         def on_progress(progress: Progress) -> None:
             nonlocal is_set_up
             # Not between timed steps, whose code was loaded when the launch was set up.
-            if not is_set_up or queue[0].stage not in ("warm_up", "timing"):
+            if not is_set_up or not _is_a_bare_step(queue[0], progress):
                 self._sources.require_unchanged()
                 self._note_written_files()
             self._keep(progress)
@@ -128,9 +136,9 @@ class Sweep:
         if not is_set_up:
             lost: dict[int, Stage] = {}
             for task in tasks:  # the oracle's tasks come first, and stand for others too
-                is_shared = task.stage in _SHARED_STAGES
+                keeps_stage = task.stage in (*_SHARED_STAGES, *TRAINING_STAGES)
                 lost |= dict.fromkeys(
-                    self._affected_by(task), task.stage if is_shared else "set_up"
+                    self._affected_by(task), task.stage if keeps_stage else "set_up"
                 )
             self._fail(lost, title, failed)
             return []
@@ -151,6 +159,8 @@ class Sweep:
                     continue
                 self._notices.add(record)
                 self._display.say(record.message)
+            if isinstance(record, TrainedReference) and _subject(record) in self._references:
+                continue  # trained again only for its weights
             store.append(self._out, record)
 
     def _affected_by(self, task: Task) -> set[int]:
@@ -170,7 +180,9 @@ class Sweep:
         for index, stage in sorted(stages.items()):
             failure = Failure(configuration=index, stage=stage, status=status, message=message)
             store.append(self._out, failure)
-            if stage not in JUDGING_STAGES:
+            if stage == "reference":
+                self._failed_references.add(index)
+            elif stage not in JUDGING_STAGES:
                 self._failed.add(index)
             elif stage in ("oracle", "logic"):
                 unjudged.add(index)
@@ -195,4 +207,17 @@ class Sweep:
     def _label(self, task: Task) -> str:
         each: Configuration = self._header.configurations[task.configuration]
         own = f"{each.strategy}, micro-batch {each.micro_batch}, {each.precision}"
+        if task.stage in TRAINING_STAGES:
+            where = f"seed {task.repeat}, step {task.window + 1}"
+            return f"{_SHARED_STAGES.get(task.stage, own)} ({where})"
         return _SHARED_STAGES.get(task.stage, f"{own} ({task.stage.replace('_', '-')})")
+
+
+def _is_a_bare_step(task: Task, progress: Progress) -> bool:
+    is_training = task.stage in TRAINING_STAGES and not progress.records
+    return is_training or task.stage in ("warm_up", "timing")
+
+
+def _subject(reference: TrainedReference) -> tuple[object, ...]:
+    names = ("workload", "device", "precision", "batch", "seed")
+    return tuple(getattr(reference, name) for name in names)

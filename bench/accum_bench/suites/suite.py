@@ -23,7 +23,14 @@ from pydantic import (
 from accum_bench.catalogue import CATALOGUE, FULL_BATCH, TASKS, entry_of, is_users_own
 from accum_bench.data.shapes import Columns
 from accum_bench.errors import InputError, unknown
-from accum_bench.results.schema import SHARDED, Configuration, Device, Parallel, Precision
+from accum_bench.results.schema import (
+    SHARDED,
+    Configuration,
+    Device,
+    Optimizer,
+    Parallel,
+    Precision,
+)
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -105,11 +112,24 @@ class RealSize(_Strict):
     joined_length: PositiveInt
 
 
+class Train(_Strict):
+    steps: PositiveInt
+    optimizer: Optimizer = "adamw"
+    learning_rate: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    clip: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
+    seeds: PositiveInt = 3
+    held_out: PositiveInt = 128
+    # These narrow it to a part of the sweep.
+    micro_batch: OneOrMore[PositiveInt] | None = None
+    ranks: OneOrMore[PositiveInt] | None = None
+
+
 class Suite(_Strict):
     builtin_model: BuiltinModel
     sweep: Sweep
     also_verify: list[Sweep] = []
     real_size: RealSize | None = None
+    train: Train | None = None
     workload: OneOrMore[Annotated[str, _one_of("workload", TASKS)]] | None = None
     model: OneOrMore[str] | None = None
     tokenizer: OneOrMore[str] | None = None
@@ -135,23 +155,40 @@ class Suite(_Strict):
 
 
 # These change how long a run takes, but not which configurations it holds.
-_EFFORT = {"steps", "repeats", "timeout"}
+_TRAINING = {"train", "optimizer", "learning_rate", "clip", "seeds", "held_out"}
+_EFFORT = {"steps", "repeats", "timeout", *_TRAINING}
 
 
 def load_suite(name: str, overrides: Mapping[str, Any]) -> Suite:
     """`name` is a built-in suite or a TOML file. What a file leaves out comes from `default`."""
     settings = _read("default")
+    changes_configurations = bool(overrides.keys() - _EFFORT)
+    if name != "default" or changes_configurations or "train" in overrides:
+        del settings["train"]
     if name != "default":
         del settings["also_verify"]
         for key, value in _read(name).items():
             is_table = isinstance(value, dict) and isinstance(settings.get(key), dict)
             settings[key] = settings[key] | value if is_table else value
     suite = _validated(settings, f"{name}: ").model_dump()
-    for key, value in overrides.items():
-        (suite["sweep"] if key in Sweep.model_fields else suite)[key] = value
-    if overrides.keys() - _EFFORT:
+    for key in overrides.keys() - _TRAINING:
+        (suite["sweep"] if key in Sweep.model_fields else suite)[key] = overrides[key]
+    if changes_configurations:
         suite |= {"also_verify": [], "real_size": None}
-    return _validated(suite, None)
+    return _validated(suite | {"train": _training(suite["train"], overrides)}, None)
+
+
+def _training(table: dict[str, Any] | None, overrides: Mapping[str, Any]) -> dict[str, Any] | None:
+    """--train takes the whole sweep, and --train 0 none of it."""
+    given = {key: value for key, value in overrides.items() if key in _TRAINING}
+    if (steps := given.pop("train", None)) is not None:
+        if steps < 0:
+            raise InputError(f"--train takes a number of steps, or 0 for none, not {steps}.")
+        whole = {"steps": steps, "micro_batch": None, "ranks": None}
+        table = (table or {}) | whole if steps else None
+    if table is None and given:
+        raise InputError(f"--{next(iter(given)).replace('_', '-')} needs --train STEPS.")
+    return table and table | given
 
 
 def configurations(suite: Suite, workload: str, device: Device) -> list[Configuration]:

@@ -16,8 +16,7 @@ from accum_bench.errors import InputError
 from accum_bench.results import store
 from accum_bench.results.schema import FORMAT, Failure
 from accum_bench.results.statistics import estimate, speed_up
-from accum_bench.run.report.findings import answers
-from accum_bench.run.report.page import write_report
+from accum_bench.run.report.page import answers, write_report
 from accum_bench.run.report.snippet import training_loop
 from accum_bench.run.report.summary import outcome, summarize
 from accum_bench.suites.suite import BuiltinModel
@@ -111,7 +110,7 @@ def test_users_text_stays_text(tmp_path):
         MarkdownIt("commonmark").enable("table").render((tmp_path / "README.md").read_text("utf-8"))
     )
     assert f"<h2>{name.replace('<', '&lt;').replace('>', '&gt;')}: CPU" in twin
-    assert twin.count("<tr>") == 3
+    assert twin.partition("All configurations")[2].count("<tr>") == 3
     assert pd.read_csv(tmp_path / "summary.csv").workload[0] == f"'{name}"
 
 

@@ -1,4 +1,4 @@
-"""What a report opens with: the fastest correct configuration, and what the others showed."""
+"""What the configurations showed, in a few sentences."""
 
 import math
 from collections.abc import Iterator
@@ -6,77 +6,38 @@ from typing import Any
 
 import pandas as pd
 
-from accum_bench.catalogue import FULL_BATCH, TUNED, entry_of
+from accum_bench.catalogue import FULL_BATCH, TUNED
 from accum_bench.report import phrases
-from accum_bench.report.answer import Answer
 from accum_bench.report.phrases import listing, number, plural, relative_error, setting, span
 from accum_bench.results.schema import MatrixRate
 from accum_bench.results.statistics import speed_up
 from accum_bench.results.store import Results
-from accum_bench.run.report.snippet import training_loop
+from accum_bench.run.report.recommendation import correct_rows, fastest_correct
 from accum_bench.run.report.summary import SCENARIO
 from accum_bench.run.report.traffic import traffic_findings
 
 _PLAIN = "token_normalized"
+_MOST_FINDINGS = 5
 
 
-def answers(results: Results, summary: pd.DataFrame) -> list[Answer]:
-    workloads = {each.name: each for each in results.header.workloads}
-    found = []
-    for _, rows in summary[summary.timed].groupby(SCENARIO, sort=False):
-        first = rows.iloc[0]
-        workload, winner = workloads[first.workload], fastest_correct(rows)
-        untimed = summary[
-            ~summary.timed & (summary.workload == first.workload) & (summary.device == first.device)
-        ]
-        findings = [
-            *_verdicts(rows, "text" if workload.loss == "causal_lm" else "workload"),
-            *_gains(rows),
-            *_useful_work(results, winner),
-            *traffic_findings(rows),
-            *_other_precisions(untimed),
-            *_unfinished(rows),
-        ]
-        found.append(
-            Answer(
-                title=phrases.scenario_title(first),
-                model=phrases.describe_model(workload),
-                winner=None if winner is None else winner.name,
-                headline=_headline(winner, rows),
-                code=None if winner is None else training_loop(winner, workload),
-                findings=findings,
-            )
-        )
-    return found
-
-
-def fastest_correct(rows: pd.DataFrame) -> Any:
-    correct = _correct(rows)
-    return None if correct.empty else correct.loc[correct.tokens_per_s.idxmax()]
-
-
-def _correct(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[(rows.status == "ok") & (rows.verdict == "pass")]
-
-
-def _headline(winner: Any, rows: pd.DataFrame) -> str:
-    if winner is None:
-        return "No configuration was both measured and shown to be correct, so none wins."
-    speed = phrases.with_interval(
-        winner.tokens_per_s, winner.tokens_per_s_low, winner.tokens_per_s_high, f" {winner.unit}/s"
-    )
-    text = (
-        f"Fastest correct: {setting(winner)} on {winner.place}, with {speed} and "
-        f"a peak of {number(winner.peak_mib)} MiB on the {phrases.DEVICE_NAMES[winner.device]}."
-    )
-    if entry_of(winner.strategy).needs_equal_counts:
-        text += f" It is exact only while {entry_of(winner.strategy).exact_when}."
-    if winner.launches < 2:
-        return f"{text} One launch gives no interval, so the order may be chance."
-    second = fastest_correct(rows.drop(winner.name))
-    if second is not None and not speed_up(winner.seconds, second.seconds).low > 1:
-        text += f" There is no measurable difference to {setting(second)} on {second.place}."
-    return text
+def findings_of(
+    results: Results, summary: pd.DataFrame, rows: pd.DataFrame, winner: Any
+) -> list[str]:
+    """The weightiest first. What is left off can be read from the table."""
+    first = rows.iloc[0]
+    workload = next(each for each in results.header.workloads if each.name == first.workload)
+    is_alike = (summary.workload == first.workload) & (summary.device == first.device)
+    untimed = summary[~summary.timed & is_alike & first.timed]
+    topics = [
+        _verdicts(rows, "text" if workload.loss == "causal_lm" else "workload"),
+        _unfinished(rows),
+        _gains(rows if winner is None else rows[rows.place == winner.place]),
+        _losses(rows),
+        *([each] for each in traffic_findings(rows)),
+        _other_precisions(untimed),
+        _useful_work(results, winner),
+    ]
+    return [text for sentences in topics if (text := " ".join(sentences))][:_MOST_FINDINGS]
 
 
 def _verdicts(rows: pd.DataFrame, subject: str) -> Iterator[str]:
@@ -91,8 +52,9 @@ def _verdicts(rows: pd.DataFrame, subject: str) -> Iterator[str]:
             errors = span([relative_error(each) for each in sorted(failed.float64_error)])
             where = f"{len(failed)} of {plural(len(own), 'configuration')}"
             wrong.setdefault(f"gradient off by {errors}, in {where}", []).append(name)
-    for how, names in wrong.items():
-        yield f"Wrong on this {subject}: {listing(names)} ({how})."
+    if wrong:
+        groups = "; ".join(f"{listing(names)} ({how})" for how, names in wrong.items())
+        yield f"Wrong on this {subject}: {groups}."
 
 
 def _gains(rows: pd.DataFrame) -> Iterator[str]:
@@ -101,6 +63,7 @@ def _gains(rows: pd.DataFrame) -> Iterator[str]:
         best = {name: fastest_correct(own) for name, own in _by_strategy(same_ranks)}
         if (tuned := best.get(TUNED)) is None:
             continue
+        against = []
         for rival in (best.get(_PLAIN), best.get(FULL_BATCH)):
             if rival is None:
                 continue
@@ -108,12 +71,16 @@ def _gains(rows: pd.DataFrame) -> Iterator[str]:
             if math.isnan(gain.value):
                 continue
             unclear = ", which is no measurable difference" if gain.low <= 1 <= gain.high else ""
-            yield (
-                f"On {place}, {setting(tuned)} runs at "
+            against.append(
                 f"{phrases.with_interval(*gain, '×')} the speed of {setting(rival)}{unclear}, in "
-                f"{number(tuned.peak_mib / rival.peak_mib)}× its memory."
+                f"{number(tuned.peak_mib / rival.peak_mib)}× its memory"
             )
-    correct = _correct(rows)
+        if against:
+            yield f"On {place}, {setting(tuned)} runs at {', and at '.join(against)}."
+
+
+def _losses(rows: pd.DataFrame) -> Iterator[str]:
+    correct = correct_rows(rows)
     pairs = correct[correct.strategy == TUNED].merge(
         correct[correct.strategy == _PLAIN],
         on=["place", "sync_each", "micro_batch"],
@@ -155,9 +122,9 @@ def _other_precisions(untimed: pd.DataFrame) -> Iterator[str]:
 
 
 def _unfinished(rows: pd.DataFrame) -> Iterator[str]:
-    for status, own in rows[rows.status != "ok"].groupby("status"):
+    for status, own in rows[~rows.status.isin(["ok", "verified"])].groupby("status"):
         yield f"Not measured ({status}): {plural(len(own), 'configuration')}; see the table."
-    if count := ((rows.status == "ok") & (rows.verdict == "inconclusive")).sum():
+    if count := (rows.status.isin(["ok", "verified"]) & (rows.verdict == "inconclusive")).sum():
         yield f"Inconclusive, so unable to win: {plural(count, 'configuration')}; see the table."
 
 

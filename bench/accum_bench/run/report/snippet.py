@@ -1,4 +1,4 @@
-"""The lines to copy: the training loop that a configuration was measured as."""
+"""The lines to copy: the loop that a configuration was measured as, and the same for Trainer."""
 
 import math
 from typing import Any
@@ -41,19 +41,52 @@ def training_loop(row: Any, workload: Workload) -> str:
         ]
     step = ["scaler.step(optimizer)", "scaler.update()"] if scaled else ["optimizer.step()"]
     body = [f"window = {window}", *accumulate, *step, "optimizer.zero_grad()"]
-    share = f"{math.ceil(row.batch / row.ranks)} examples"
+    share, comments = f"{math.ceil(row.batch / row.ranks)} examples", []
     if row.ranks > 1:
         share = f"the same {row.batch} examples" if row.strategy == TUNED else share
-        share += f" on each of {row.ranks} ranks, with the model in {row.parallel.upper()}"
+        share += f" on each of {row.ranks} ranks"
+        comments.append(f"the model is in {row.parallel.upper()}")
+    if is_text:
+        comments.append("collate() pads to the longest row")
+    elif workload.loss == "sums":
+        comments.append("objective = Objective(summed_loss, count)")
+    else:
+        comments.append("objective = WholeBatchObjective(encode, loss)")
     return "\n".join(
         [
             *(["import torch"] if dtype else []),
             *([f"from accum_impls import {', '.join(sorted(names))}", ""] if names else []),
             *([f"objective = {objective}"] if is_text else []),
             *([f'scaler = torch.amp.GradScaler("{row.device}")'] if scaled else []),
-            f"for rows in loader:  # {share}; collate() pads to the longest"
-            if is_text
-            else f"for batch in loader:  # {share}",
+            f"# {'; '.join(comments)}",
+            f"for {'rows' if is_text else 'batch'} in loader:  # {share}",
             *(f"    {line}" for line in body),
+        ]
+    )
+
+
+def trainer_lines(row: Any, workload: Workload) -> str | None:
+    """None where Trainer would split a loss of the whole batch."""
+    rows = math.ceil(row.batch / row.ranks)
+    # Trainer's micro-batches are all of one size.
+    size = max(each for each in range(1, min(row.micro_batch, rows) + 1) if rows % each == 0)
+    if workload.loss == "whole_batch" and size < row.batch:
+        return None
+    settings = f"per_device_train_batch_size={size}, gradient_accumulation_steps={rows // size},"
+    mixed = [f"    {row.precision}=True,"] if row.precision != "fp32" else []
+    tuned = f", tuned=True, max_tokens={row.micro_batch * workload.max_length}"
+    where = f"  # on {row.ranks} ranks, under {row.parallel.upper()}" if row.ranks > 1 else ""
+    if row.batch % row.ranks:
+        where += f"; a step then has {rows * row.ranks} rows"
+    return "\n".join(
+        [
+            "import accum_impls",
+            "",
+            f"args = TrainingArguments({where}",
+            f"    {settings}",
+            *mixed,
+            ")",
+            "trainer = Trainer(model, args, collate, dataset)",
+            f"accum_impls.make_exact(trainer{tuned if row.strategy == TUNED else ''})",
         ]
     )

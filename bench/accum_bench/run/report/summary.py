@@ -12,6 +12,7 @@ from accum_bench.errors import ExitStatus
 from accum_bench.report.phrases import MIB, place
 from accum_bench.results.schema import (
     JUDGING_STAGES,
+    TRAINING_STAGES,
     Configuration,
     Failure,
     LogicCheck,
@@ -20,10 +21,12 @@ from accum_bench.results.schema import (
     OracleNote,
     RoundingCheck,
     Timing,
+    Trained,
     Workload,
 )
 from accum_bench.results.statistics import estimate
 from accum_bench.results.store import Results
+from accum_bench.run.report.training import TRAINING_COLUMNS, training_figures
 from accum_impls.bench_api import judge_logic, judge_rounding
 
 # Configurations that agree on these did the same work, and can be compared.
@@ -31,13 +34,14 @@ SCENARIO = ["workload", "device", "precision", "batch"]
 
 _COUNTS = ["k", "collectives", "collective_bytes", "threads", "launches"]
 _EXTRAS = ["timed", "sync_each", "place", "seconds", "yardsticks", "is_packed", "useful_share"]
+_EXTRAS += ["needed_mib"]
 CSV_COLUMNS = [
     *SCENARIO,
     *["ranks", "parallel", "strategy", "micro_batch", "k", "status", "verdict", "in_domain"],
     *["grad_error", "float64_error", "tolerance_used", "step_ms", "step_ms_low", "step_ms_high"],
     *["tokens_per_s", "tokens_per_s_low", "tokens_per_s_high", "peak_mib", "reserved_mib"],
     *["collectives", "collective_bytes", "padded_per_real", "threads", "launches", "note"],
-    *["sync", "unit"],
+    *["sync", "unit", *TRAINING_COLUMNS],
 ]
 
 
@@ -52,8 +56,25 @@ def summarize(results: Results) -> pd.DataFrame:
         _row(each, own[index], oracles.get((each.workload, each.device, each.batch)), results)
         for index, each in enumerate(results.header.configurations)
     ]
+    for index, row in enumerate(rows):
+        row |= training_figures(results, index, own[index][Trained], row["verdict"])
+        for failure in (each for each in own[index][Failure] if each.stage == "training"):
+            row["training"] = failure.status
+            row["note"] = f"{failure.status} in training: {failure.message}"
+    for failure in (each for each in results.of(Failure) if each.stage == "reference"):
+        scenario = [rows[failure.configuration][name] for name in SCENARIO]
+        for row in rows:
+            is_affected = row.get("training") in ("no reference", "unfinished")
+            if is_affected and [row[name] for name in SCENARIO] == scenario:
+                row["training"] = failure.status
     frame = pd.DataFrame(rows, columns=[*CSV_COLUMNS, *_EXTRAS])
     return frame.astype(dict.fromkeys(_COUNTS, "Int64") | {"in_domain": "boolean"})
+
+
+def scenarios_of(summary: pd.DataFrame) -> list[pd.DataFrame]:
+    """The rows behind each answer: those that were to be timed, or all if none was."""
+    rows = summary[summary.timed] if summary.timed.any() else summary
+    return [own for _, own in rows.groupby(SCENARIO, sort=False)]
 
 
 def outcome(summary: pd.DataFrame) -> tuple[ExitStatus, str]:
@@ -69,6 +90,11 @@ def outcome(summary: pd.DataFrame) -> tuple[ExitStatus, str]:
             summary.status.isin(["crash", "timeout"]) | (not finished.any()),
             ExitStatus.LAUNCH_FAILED,
             "did not finish",
+        ),
+        (
+            summary.training.isin(["crash", "timeout"]),
+            ExitStatus.LAUNCH_FAILED,
+            "did not finish their training",
         ),
         (
             finished & (summary.verdict == "inconclusive"),
@@ -91,7 +117,7 @@ def _row(
     logic, rounding, memory = (
         next(iter(records[kind]), None) for kind in (LogicCheck, RoundingCheck, Memory)
     )
-    failures = [each for each in records[Failure] if each.stage not in ("skew", "link")]
+    failures = [e for e in records[Failure] if e.stage not in ("skew", "link", *TRAINING_STAGES)]
     fatal = next((each for each in failures if each.stage not in JUDGING_STAGES), None)
     workload = next(e for e in results.header.workloads if e.name == configuration.workload)
     row = configuration.model_dump() | {"unit": workload.unit, "sync": _sync(configuration)}
@@ -224,4 +250,7 @@ def _memory(memory: Memory | None) -> dict[str, float]:
     if memory is None:
         return {}
     reserved = max(memory.reserved_by_rank) / MIB if memory.reserved_by_rank else math.nan
-    return {"peak_mib": max(memory.allocated_by_rank) / MIB, "reserved_mib": reserved}
+    peak = max(memory.allocated_by_rank) / MIB
+    # On a GPU it is the allocator's reserve that has to fit.
+    needed = reserved if memory.reserved_by_rank else peak
+    return {"peak_mib": peak, "reserved_mib": reserved, "needed_mib": needed}

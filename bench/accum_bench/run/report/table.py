@@ -34,11 +34,18 @@ def build_table(summary: pd.DataFrame, winners: set[int]) -> tuple[list[Column],
         Column("useful FLOP/s ÷ best", "useful_share", lambda row: f"{row.useful_share:.0%}"),
         Column("collectives", "collectives"),
         Column("comm. MiB", "collective_bytes", _communicated),
+        Column("held-out loss", "held_out_loss", lambda row: f"{row.held_out_loss:#.5g}"),
+        Column("weight distance", "weight_distance", _distance),
+        Column("after training", "training", numeric=False),
         Column("status", "status", numeric=False),
         Column("note", "note", numeric=False),
     ]
     columns = [column for column in candidates if _tells_something(summary, column.field)]
     return columns, lines_of(summary, columns, winners)
+
+
+def _distance(row: Any) -> str:
+    return relative_error(row.weight_distance) if row.weight_distance else "0"
 
 
 def _communicated(row: Any) -> str:

@@ -11,9 +11,10 @@ from accum_bench.results.statistics import speed_up
 
 def traffic_findings(rows: pd.DataFrame) -> Iterator[str]:
     sending = rows[(rows.ranks > 1) & rows.collective_bytes.notna()]
-    for place, own in sending.sort_values("ranks", kind="stable").groupby("place", sort=False):
-        yield from _syncing_once(str(place), own)
-        yield from _memory_for_traffic(str(place), own)
+    places = list(sending.sort_values("ranks", kind="stable").groupby("place", sort=False))
+    for topic in (_syncing_once, _memory_for_traffic):
+        if sentences := [each for place, own in places for each in topic(str(place), own)]:
+            yield " ".join(sentences)
 
 
 def _syncing_once(place: str, rows: pd.DataFrame) -> Iterator[str]:

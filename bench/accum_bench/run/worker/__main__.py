@@ -16,12 +16,12 @@ from accum_bench.process.job_files import JOB_FILE, write_error, write_progress
 from accum_bench.process.parent_watch import exit_with_the_supervisor
 from accum_bench.results.schema import Notice, Record, Source, Stage
 from accum_bench.run.job import Job, Progress, Task
-from accum_bench.run.worker import checks, link, measurements, skew
+from accum_bench.run.worker import checks, link, measurements, skew, training
 from accum_bench.run.worker.context import Context
 from accum_bench.user_code.inputs import Recorder, recorded
 from accum_impls.bench_api import quote
 
-_STAGES: dict[Stage, Callable[[Context, Task], list[Record]]] = {
+STAGES: dict[Stage, Callable[[Context, Task], list[Record]]] = {
     "link": link.measure_link,
     "oracle": checks.compute_oracle,
     "baseline": checks.compute_baseline,
@@ -31,6 +31,8 @@ _STAGES: dict[Stage, Callable[[Context, Task], list[Record]]] = {
     "warm_up": measurements.warm_up,
     "timing": measurements.time_step,
     "memory": measurements.measure_memory,
+    "reference": training.train_the_reference,
+    "training": training.train,
 }
 
 
@@ -60,7 +62,7 @@ def _work(job: Job, folder: Path, recorder: Recorder) -> None:
     )
     workload = job.configurations[job.tasks[0].configuration].workload
     context = Context(job, device)
-    tasks = (partial(_STAGES[task.stage], context, task) for task in job.tasks)
+    tasks = (partial(STAGES[task.stage], context, task) for task in job.tasks)
     for work in (partial(context.set_up), *tasks):
         with warnings.catch_warnings(record=True) as caught:
             warnings.filterwarnings("always", "causal_lm")

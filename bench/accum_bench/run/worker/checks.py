@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ from accum_bench.results.schema import (
 from accum_bench.run.job import Task
 from accum_bench.run.worker.baseline import on_the_same_micro_batches
 from accum_bench.run.worker.context import Context
+from accum_bench.workloads.runtime.base import Work
 from accum_bench.workloads.runtime.text import TextWork
 from accum_impls.bench_api import (
     UNIT_ROUNDOFF,
@@ -100,7 +102,14 @@ def compute_baseline(context: Context, task: Task) -> list[Record]:
 
 
 def _shares(context: Context, task: Task, precision: Precision) -> list[Callable[..., Tensor]]:
-    work, given = context.work, (context.rows(task), context.device, precision)
+    return shares_of(context.work, context.rows(task), context.device, precision)
+
+
+def shares_of(
+    work: Work, rows: list[Any], device: torch.device, precision: Precision
+) -> list[Callable[..., Tensor]]:
+    """Losses that add up to the full batch's."""
+    given = rows, device, precision
     return work.shares(*given) if isinstance(work, TextWork) else [work.mean_loss(*given)]
 
 

@@ -11,13 +11,13 @@ from torch import nn
 from torch.amp import GradScaler
 
 from accum_bench.catalogue import is_users_own
-from accum_bench.results.schema import SHARDED, Configuration, Record
+from accum_bench.results.schema import SHARDED, TRAINING_STAGES, Configuration, Record
 from accum_bench.run.job import Job, Task
 from accum_bench.run.worker.parallelize import parallelize
 from accum_bench.run.worker.recomputation import can_recompute
 from accum_bench.run.worker.strategies import ConfiguredStrategy
 from accum_bench.user_code.loader import load_own_strategy
-from accum_bench.workloads.recipe import TextRecipe
+from accum_bench.workloads.recipe import Recipe, TextRecipe
 from accum_bench.workloads.runtime.base import Work
 from accum_bench.workloads.runtime.stored import StoredWork
 from accum_bench.workloads.runtime.text import TextWork
@@ -26,12 +26,18 @@ from accum_impls.bench_api import Distance, Precision, float64_copy, refuse_shar
 Value = TypeVar("Value")
 
 
+def work_of(recipe: Recipe) -> Work:
+    return TextWork(recipe) if isinstance(recipe, TextRecipe) else StoredWork(recipe)
+
+
 class Context:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.device = job, device
         # The configurations whose logic has passed in this launch, and their error in float64.
         self.exact: dict[int, Distance] = {}
         self.scalers: dict[int, GradScaler] = {}
+        self.learner: Any = None  # the training under way
+        self.first_losses: dict[int, float] = {}  # on the held-out rows of each batch size
 
     def set_up(self) -> list[Record]:
         """A model that cannot run at all fails here, once, and not in every configuration."""
@@ -39,7 +45,8 @@ class Context:
             strategy = load_own_strategy(name)  # what its import changes in torch holds for all
             if isinstance(self.work, StoredWork):
                 refuse_shared_state(self.work.original, strategy)
-        self._run_two_small_windows(self.wrapped, "fp32")
+        if self.job.tasks[0].stage not in TRAINING_STAGES:  # each training has its own model
+            self._run_two_small_windows(self.wrapped, "fp32")
         # The modules imported so far would make a full collection inside a timed step very slow.
         gc.collect()
         gc.freeze()
@@ -47,8 +54,12 @@ class Context:
 
     @cached_property
     def work(self) -> Work:
-        recipe = self.job.recipe
-        return TextWork(recipe) if isinstance(recipe, TextRecipe) else StoredWork(recipe)
+        return work_of(self.job.recipe)
+
+    @cached_property
+    def first_model(self) -> nn.Module:
+        """What each training starts from. It waits on the CPU, to leave a GPU its memory."""
+        return self.new_model().cpu()
 
     @cached_property
     def model(self) -> nn.Module:
