@@ -27,10 +27,11 @@ def test_verifies_measures_and_reports(tmp_path, suite, device):
     done = accum_bench(
         tmp_path,
         f"run tiny.toml --out 'my run' --device {device} --ranks {ranks} --repeats 2 "
-        "--precision fp32 --precision fp16 --metric-lines",
+        "--precision fp32 --precision fp16 --metric-lines --memory 1GiB "
+        "--train 2 --seeds 2 --held-out 8 --optimizer sgd --clip 1",
     )
     assert done.returncode == 0, done.stderr
-    assert "Fastest correct" in done.stdout
+    assert "Fastest correct within 1 GiB" in done.stdout
     assert "timing 2/2" in done.stderr
     out = tmp_path / "my run"
     table = pd.read_csv(out / "summary.csv")
@@ -44,6 +45,8 @@ def test_verifies_measures_and_reports(tmp_path, suite, device):
 
     rows = table[table.precision == "fp32"].set_index("strategy")
     assert rows.grad_error["tuned"] < 1e-5 < 1e-2 < rows.grad_error["naive"]
+    assert table.weight_distance[exact].max() < 1e-2 < table.weight_distance[~exact].min()
+    assert rows.held_out_loss["tuned"] == pytest.approx(rows.held_out_loss["full_batch"], 1e-5)
     assert rows.peak_mib["token_normalized"] < rows.peak_mib["full_batch"]
     results = store.load(out)
     real_tokens = sum(results.header.workloads[0].lengths)
@@ -56,7 +59,7 @@ def test_verifies_measures_and_reports(tmp_path, suite, device):
         gradient = 4 * results.header.workloads[0].parameters
         assert (sent["naive"] // gradient, sent["no_sync"] // gradient) == (2, 1)
         assert max(sent["naive"] % gradient, sent["no_sync"] % gradient) <= 3 * 8 * 8
-        assert len(list(out.glob("plots/*.png"))) == 7
+        assert len(list(out.glob("plots/*.png"))) == 9
 
     page = (out / "index.html").read_bytes()
     (out / "index.html").unlink()
@@ -85,15 +88,15 @@ def test_failures_become_rows_and_the_sweep_goes_on(tmp_path, suite, monkeypatch
     monkeypatch.setattr(launch, "WORKER", "tests.support.faulty_worker")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     options = {
-        "strategy": ["naive", "no_sync", "loss_scaled", "tuned"],
+        "strategy": ["naive", "no_sync", "tuned", "loss_scaled"],
         "ranks": [2],
         "timeout": 12,
     }
     assert run_suite(RunOptions(str(suite), options, ["cpu"], Output(tmp_path / "out"))) == 4
     table = pd.read_csv(tmp_path / "out/summary.csv")
-    assert list(table.status) == ["oom", "crash", "timeout", "ok"]
+    assert list(table.status) == ["oom", "crash", "ok", "timeout"]
     assert "SIGSEGV" in table.note[1]
-    assert list(table.step_ms.notna()) == [False, False, False, True]
+    assert list(table.step_ms.notna()) == [False, False, True, False]
     assert len(list(tmp_path.glob("out/logs/*.log"))) == 3
 
     monkeypatch.undo()
@@ -102,16 +105,14 @@ def test_failures_become_rows_and_the_sweep_goes_on(tmp_path, suite, monkeypatch
     assert (set(table.status), set(table.launches)) == ({"ok"}, {1})
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_no_rank_outlives_the_command_and_resume_finishes_it(tmp_path, suite, how):
-    arguments = ["run", "tiny.toml", "--out", "out", "--steps=20", "--repeats=3", "--ranks=1"]
-    arguments.append("--strategy=naive")
-    process = subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stderr=subprocess.DEVNULL)
+def stop_while_timing(folder, arguments, how, timed_before):
+    """Returns how many steps have been timed."""
+    process = subprocess.Popen([*COMMAND, *arguments], cwd=folder, stderr=subprocess.DEVNULL)
     try:
-        results = tmp_path / "out" / store.FILE_NAME
-        while not (results.exists() and b'"timing"' in results.read_bytes()):
+        results = folder / "out" / store.FILE_NAME
+        while not (results.exists() and results.read_bytes().count(b'"timing"') > timed_before):
             assert process.poll() is None
-            time.sleep(0.5)
+            time.sleep(0.1)
         while len(children := psutil.Process(process.pid).children(recursive=True)) < 2:
             time.sleep(0.1)  # between two launches
     finally:
@@ -119,15 +120,31 @@ def test_no_rank_outlives_the_command_and_resume_finishes_it(tmp_path, suite, ho
     assert process.wait(30) == (130 if how == signal.SIGTERM else -how)
     _, remaining = psutil.wait_procs(children, timeout=20)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in remaining)
-    before = store.load(tmp_path / "out").of(Timing)
-    assert 0 < len(before) < 60
-    if how == signal.SIGKILL:
-        results.write_bytes(results.read_bytes() + b'{"kind":"tim')
-        done = accum_bench(tmp_path, "run --resume --out out")
-        assert done.returncode == 0, done.stderr
-        assert "verifying" not in done.stderr
-        assert len(store.load(tmp_path / "out").of(Timing)) == 60
-        assert list(pd.read_csv(tmp_path / "out/summary.csv").launches) == [3]
+    timed = len(store.load(folder / "out").of(Timing))
+    assert 0 < timed < 60
+    return timed
+
+
+def test_no_rank_outlives_the_command_and_resume_finishes_it(tmp_path, suite):
+    arguments = [
+        "run",
+        "tiny.toml",
+        "--out",
+        "out",
+        "--steps=20",
+        "--repeats=3",
+        "--ranks=1",
+        "--strategy=naive",
+    ]
+    timed = stop_while_timing(tmp_path, arguments, signal.SIGTERM, 0)
+    stop_while_timing(tmp_path, [*arguments, "--resume"], signal.SIGKILL, timed)
+    results = tmp_path / "out" / store.FILE_NAME
+    results.write_bytes(results.read_bytes() + b'{"kind":"tim')
+    done = accum_bench(tmp_path, "run --resume --out out")
+    assert done.returncode == 0, done.stderr
+    assert "verifying" not in done.stderr
+    assert len(store.load(tmp_path / "out").of(Timing)) == 60
+    assert list(pd.read_csv(tmp_path / "out/summary.csv").launches) == [3]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +162,8 @@ def test_no_rank_outlives_the_command_and_resume_finishes_it(tmp_path, suite, ho
         ("peers --entrant lighting", "Did you mean 'lightning'?"),
         ("run --out .", "not an empty folder"),
         ("survey --framework lighting", "Did you mean 'lightning'?"),
+        ("run --memory 24", "an amount with its unit"),
+        ("run --train 5 --optimizer sgd --optimizer adamw", "cannot be swept"),
         ("run --resume", "needs the folder"),
         ("compare . .", "no results.jsonl"),
         ("report .", "no results.jsonl"),
