@@ -14,7 +14,7 @@ from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 from accum_bench.report.phrases import MIB, amount, listing, setting
 from accum_bench.run.report.drawing import in_order, throughput_axis
 
-_WRONG: dict[str, Any] = {"marker": "x", "color": "#c1121f", "ms": 6, "mew": 1.3, "ls": ""}
+_WRONG: dict[str, Any] = {"marker": "x", "color": "#c1121f", "ms": 10, "mew": 1.1, "ls": ""}
 _UNPROVEN: dict[str, Any] = {"marker": "o", "color": "#777777", "mfc": "none", "ls": ""}
 
 
@@ -36,7 +36,7 @@ def speed_against_memory(rows: pd.DataFrame, winner: int | None, limit: int | No
         low, high = min(low, limit / MIB), max(high, limit / MIB)
         label = f"more than {amount(limit)}"
         handles.append(axes.axvspan(limit / MIB, 2 * high, color="#0000001c", lw=0, label=label))
-    axes.set(xscale="log", xlim=(low / 1.2, high * 1.2), ylim=(0, 1.2 * rows.tokens_per_s.max()))
+    axes.set(xscale="log", xlim=(low / 1.2, high * 1.2), ylim=(0, 1.25 * rows.tokens_per_s.max()))
     steps = (1,) if high > 16 * low else (1, 1.5) if high > 2 * low else (1, 1.25, 1.5, 1.75)
     axes.xaxis.set_major_locator(LogLocator(base=2, subs=steps))
     axes.xaxis.set_minor_locator(NullLocator())
@@ -76,7 +76,7 @@ def _mark(axes: Axes, row: Any, *, on_the_left: bool) -> None:
     point = row.needed_mib, row.tokens_per_s
     axes.plot(*point, "o", ms=17, mfc="none", mec="black", mew=1.4, zorder=5)
     axes.annotate(
-        textwrap.fill(Path(setting(row)).name, 28),
+        Path(setting(row)).name.replace(" at ", "\nat "),
         point,
         (-8 if on_the_left else 8, 13),
         textcoords="offset points",

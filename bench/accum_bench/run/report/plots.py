@@ -81,7 +81,8 @@ def _of_an_answer(
         yield (
             "throughput-vs-memory",
             "Speed against memory",
-            "Higher and further left is better. A line joins a strategy's micro-batch sizes.",
+            "Higher and further left is better. A line joins a strategy's micro-batch sizes. A "
+            "cross behind a marker is a wrong strategy that costs the same.",
             speed_against_memory(measured, answer.winner, results.header.memory_limit),
         )
     trained = rows[rows.loss_gap.notna() & rows.k.notna()]
