@@ -58,6 +58,8 @@ def compare_verdicts(pairs: Pairs, changes: Changes) -> None:
             changes.better.append(line)
         elif (before, old.cause) != (after, new.cause):
             changes.other.append(line)
+        if new.training in _BROKEN and old.training not in ("", "unfinished", *_BROKEN):
+            changes.worse.append(f"{name}: its training finished -> {new.training}")
         if (old.status, new.status) == ("ok", "verified"):
             changes.cannot_tell(NOT_IN_NEW, f"{name}: its time and memory")
     ran = (*_FINISHED, "screened")

@@ -23,6 +23,7 @@ class Row:
     cause: str = ""
     was_checked: bool = False  # to the end, so an inconclusive verdict is due to its figures
     strategy: str = ""
+    training: str = ""
     peak_mib: float = math.nan
     step_ms: float = math.nan
     work: tuple[object, ...] = ()  # the model and the data
@@ -95,6 +96,7 @@ def _row(results: store.Results, index: int, row: Any, timings: list[Any]) -> Ro
         row.grad_error,
         was_checked=not any(math.isnan(getattr(row, name, 0)) for name in figures),
         strategy=own.strategy,
+        training=training if isinstance(training := getattr(row, "training", ""), str) else "",
         work=(workload.data_sha256, workload.parameters, workload.loss, workload.max_length),
     )
     if row.status != "ok":

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+from accum_bench.catalogue import FULL_BATCH
 from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
 from accum_bench.report.phrases import plural
@@ -47,18 +48,17 @@ def prepare_training(
                 if (each.workload, each.batch) == (workload.name, batch) and _trains(train, each)
             ]
             if not chosen:
-                raise InputError("The suite's [train] names no micro_batch and ranks of its sweep.")
+                raise InputError(
+                    f"The suite's [train] leaves nothing to train for {workload.name}."
+                )
             plans.append(_plan(train, workload, work, more.workload.rows_used, batch, chosen))
     return plans, recipes
 
 
 def _trains(train: Train, each: Configuration) -> bool:
-    is_whole = each.micro_batch * each.ranks >= each.batch
-    return (
-        each.timed
-        and (train.ranks is None or each.ranks in train.ranks)
-        and (train.micro_batch is None or each.micro_batch in train.micro_batch or is_whole)
-    )
+    keys = ["ranks", *(() if each.strategy == FULL_BATCH else ("strategy", "micro_batch"))]
+    named = {key: values for key in keys if (values := getattr(train, key))}
+    return each.timed and all(getattr(each, key) in values for key, values in named.items())
 
 
 def _held_out_windows(train: Train, batch: int) -> int:

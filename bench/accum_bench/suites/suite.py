@@ -37,6 +37,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+_NARROWING = ("strategy", "micro_batch", "ranks")
+
 Item = TypeVar("Item")
 OneOrMore = Annotated[
     list[Item],
@@ -120,6 +122,7 @@ class Train(_Strict):
     seeds: PositiveInt = 3
     held_out: PositiveInt = 128
     # These narrow it to a part of the sweep.
+    strategy: OneOrMore[str] | None = None
     micro_batch: OneOrMore[PositiveInt] | None = None
     ranks: OneOrMore[PositiveInt] | None = None
 
@@ -143,6 +146,14 @@ class Suite(_Strict):
     steps: PositiveInt
     repeats: PositiveInt
     timeout: PositiveFloat = 900
+
+    @model_validator(mode="after")
+    def _training_is_in_the_sweep(self) -> "Suite":
+        for key in _NARROWING:
+            for value in getattr(self.train, key, None) or ():
+                if value not in getattr(self.sweep, key):
+                    raise ValueError(f"[train] names the {key} {value}, which the sweep lacks.")
+        return self
 
     @property
     def columns(self) -> Columns:
@@ -175,6 +186,8 @@ def load_suite(name: str, overrides: Mapping[str, Any]) -> Suite:
         (suite["sweep"] if key in Sweep.model_fields else suite)[key] = overrides[key]
     if changes_configurations:
         suite |= {"also_verify": [], "real_size": None}
+    for key in overrides.keys() & _NARROWING if suite["train"] else ():
+        suite["train"][key] = None
     return _validated(suite | {"train": _training(suite["train"], overrides)}, None)
 
 
@@ -184,7 +197,7 @@ def _training(table: dict[str, Any] | None, overrides: Mapping[str, Any]) -> dic
     if (steps := given.pop("train", None)) is not None:
         if steps < 0:
             raise InputError(f"--train takes a number of steps, or 0 for none, not {steps}.")
-        whole = {"steps": steps, "micro_batch": None, "ranks": None}
+        whole = {"steps": steps} | dict.fromkeys(_NARROWING)
         table = (table or {}) | whole if steps else None
     if table is None and given:
         raise InputError(f"--{next(iter(given)).replace('_', '-')} needs --train STEPS.")
@@ -255,7 +268,7 @@ def _validated(settings: dict[str, Any], source: str | None) -> Suite:
         error = invalid.errors()[0]
         keys = [key for key in error["loc"] if isinstance(key, str)]
         if source is None:
-            place = f"--{keys[-1].replace('_', '-')}: "
+            place = f"--{keys[-1].replace('_', '-')}: " if keys else ""
         else:
             place = source + (f"{'.'.join(keys)}: " if keys else "")
         if error["type"] == "value_error":

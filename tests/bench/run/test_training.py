@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from accum_bench.compare import compare
 from accum_bench.errors import InputError
 from accum_bench.output.folder import Output
 from accum_bench.results import store
@@ -188,7 +189,13 @@ def test_bad_input_is_refused(tmp_path, numbers, options, message):
         prepare(tmp_path, numbers, **options)
 
 
-def test_which_runs_train():
+def test_which_runs_train(tmp_path):
+    (path := tmp_path / "mine.toml").write_text("[train]\nsteps = 4\nranks = 2\nmicro_batch = 1")
+    own = load_suite(str(path), {"ranks": 1}).train
+    assert (own.steps, own.ranks, own.micro_batch) == (4, None, [1])
+    path.write_text("[train]\nsteps = 4\nranks = 3")
+    with pytest.raises(InputError, match="ranks 3, which the sweep lacks"):
+        load_suite(str(path), {})
     assert load_suite("default", {"repeats": 8, "optimizer": "sgd"}).train.optimizer == "sgd"
     assert load_suite("default", {"train": 5}).train.ranks is None
     for name, options in (("default", {"train": 0}), ("default", {"batch": 2}), ("gpu", {})):
@@ -268,6 +275,8 @@ def test_without_a_spread_or_a_reference_nothing_is_called_the_same(tmp_path):
 @pytest.mark.parametrize("stage", ["reference", "training"])
 def test_a_crash_in_training_keeps_the_verdict_and_the_times(tmp_path, stage):
     failure = Failure(configuration=0, stage=stage, status="crash", message="it broke")
-    summary, _ = with_training(tmp_path, [], failure=failure)
+    summary, _ = with_training(tmp_path / "new", [], failure=failure)
+    with_training(tmp_path / "old", [0, 0, 0])
+    assert "its training" in compare(tmp_path / "old", tmp_path / "new", 0.1).worse[0]
     assert (summary.status[0], summary.verdict[0], summary.step_ms[0]) == ("ok", "fail", 1000)
     assert outcome(summary)[0] == 4
