@@ -250,6 +250,7 @@ def with_training(folder, gaps, full=(2.0, 2.1, 1.9), failure=None):
         ),
         ((-0.3, -0.31, -0.29), "Lower loss: naive"),
         ((0.1, 0.2, 3.0), "Unclear: naive"),
+        ((0.5, -0.5, 0.0), "Unclear: naive"),
         ((0.1, math.nan, 0.1), "Diverged: naive"),
         ((0.0, 0.0), "Unfinished: naive"),
     ],

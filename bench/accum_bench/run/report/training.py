@@ -94,17 +94,19 @@ def training_figures(
     if not reference.is_usable or len(reference.by_seed) < len(trained):
         return {"held_out_loss": loss, "training": "no reference"}
     pairs = [(each, reference.by_seed[each.seed]) for each in trained]
-    gap = mean_of([each.held_out_loss - full.held_out_loss for each, full in pairs])
+    gaps = [each.held_out_loss - full.held_out_loss for each, full in pairs]
     return {
         "held_out_loss": loss,
         "weight_distance": _mean([_share(each.distance, full) for each, full in pairs]),
-        **dict(zip(("loss_gap", "loss_gap_low", "loss_gap_high"), gap, strict=True)),
-        "training": _outcome(*gap, reference),
+        **dict(zip(("loss_gap", "loss_gap_low", "loss_gap_high"), mean_of(gaps), strict=True)),
+        "training": _outcome(gaps, reference),
     }
 
 
-def _outcome(gap: float, low: float, high: float, reference: Reference) -> str:
-    spread, size = reference.loss_spread, abs(gap)
+def _outcome(gaps: list[float], reference: Reference) -> str:
+    gap, low, high = mean_of(gaps)
+    # The root mean square, since large gaps that cancel between seeds are still a difference.
+    spread, size = reference.loss_spread, math.hypot(*gaps) / math.sqrt(len(gaps))
     if size <= _ROUNDING * abs(fmean(reference.losses)) or size <= _NEGLIGIBLE * spread:
         return SAME
     if low > 0 or high < 0:
