@@ -8,6 +8,7 @@ import typer
 from accum_bench.cli.options import (
     CompletionColumn,
     JsonFile,
+    LabelColumn,
     MessagesColumn,
     PromptColumns,
     TextColumn,
@@ -28,10 +29,19 @@ def data(
     tokenizer: Annotated[
         str | None, option("SOURCE", "A hub name or a folder. Left out: a built-in one.")
     ] = None,
+    head: Annotated[
+        str,
+        option(
+            "NAME",
+            "sequence-classification, token-classification, masked-lm or seq2seq-lm. Left out: "
+            "causal-lm.",
+        ),
+    ] = "causal-lm",
     prompt_column: PromptColumns = None,
     completion_column: CompletionColumn = None,
     text_column: TextColumn = None,
     messages_column: MessagesColumn = None,
+    label_column: LabelColumn = None,
     max_length: Annotated[
         int | None, option("TOKENS", "Longer rows are cut. Left out: none is.")
     ] = None,
@@ -44,10 +54,10 @@ def data(
 
     options = {
         "tokenizer": tokenizer,
-        **columns(prompt_column, completion_column, text_column, messages_column),
+        **columns(prompt_column, completion_column, text_column, messages_column, label_column),
         "max_length": max_length,
         "batch": batch,
         "micro_batch": micro_batch,
     }
     overrides = {name: value for name, value in options.items() if value not in (None, [])}
-    describe_file(file.expanduser(), overrides, json_file)
+    describe_file(file.expanduser(), overrides, json_file, head)

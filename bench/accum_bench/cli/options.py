@@ -17,7 +17,10 @@ PromptColumns = Annotated[
     Names, option("NAME", "A column of --data that is not supervised; can be repeated.")
 ]
 CompletionColumn = Annotated[str | None, option("NAME", "The supervised column after it.")]
-TextColumn = Annotated[str | None, option("NAME", "A column that is supervised whole.")]
+TextColumn = Annotated[
+    str | None, option("NAME", "A column that is supervised whole, or that is classified.")
+]
+LabelColumn = Annotated[str | None, option("NAME", "The column of a classifier's labels.")]
 MessagesColumn = Annotated[str | None, option("NAME", "A column that holds a chat.")]
 JsonFile = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Also write the answer here.")
@@ -25,7 +28,11 @@ JsonFile = Annotated[
 
 
 def columns(
-    prompt: Names, completion: str | None, text: str | None, messages: str | None
+    prompt: Names,
+    completion: str | None,
+    text: str | None,
+    messages: str | None,
+    label: str | None = None,
 ) -> dict[str, object]:
     """As the suite names them."""
     return {
@@ -33,4 +40,5 @@ def columns(
         "completion_column": completion,
         "text_column": text,
         "messages_column": messages,
+        "label_column": label,
     }

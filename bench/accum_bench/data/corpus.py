@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from accum_bench.data.examples import Sample
+from accum_bench.data.heads.labels import Census
 from accum_bench.data.shapes import Shape
 from accum_bench.data.values import Names
 
@@ -21,6 +22,7 @@ class Findings:
     shapes: Counter[Shape] = field(default_factory=Counter)
     unused: Names = field(default_factory=Names)
     largest_id: tuple[int, str] = (0, "")  # of ready ids, with its place
+    labels: Census = field(default_factory=Census)
 
 
 @dataclass(frozen=True)

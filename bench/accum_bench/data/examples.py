@@ -62,12 +62,27 @@ class Tokens(NamedTuple):
         return max(max(self.ids, default=0), max(self.labels, default=0))
 
 
-Sample = Example | Chat | Tokens
+Label = int | float | str
+
+
+class Item(NamedTuple):
+    """For any other head: one text or two, tagged words, a source and a target, or ready ids."""
+
+    texts: tuple[str, ...]
+    labels: tuple[Label | None, ...] | None
+    ids: tuple[int, ...] = ()
+    types: tuple[int, ...] = ()
+    place: str = ""
+
+
+Sample = Example | Chat | Tokens | Item
 
 
 def texts_of(sample: Sample) -> tuple[str, ...]:
     if isinstance(sample, Chat):
         return (*(text for turn in sample.turns for text in _texts(turn)), sample.tools)
+    if isinstance(sample, Item):
+        return sample.texts
     return () if isinstance(sample, Tokens) else sample
 
 
@@ -76,6 +91,8 @@ def clipped(sample: Sample, tokens: int) -> Sample:
     characters = 128 * tokens
     if isinstance(sample, Tokens):
         return Tokens(sample.ids[: tokens + 1], sample.labels[: tokens + 1], sample.place)
+    if isinstance(sample, Item):
+        return sample._replace(texts=tuple(text[:characters] for text in sample.texts[:characters]))
     if isinstance(sample, Example):
         return type(sample)(sample.prompt[:characters], sample.completion[:characters])
     turns, room = [], max(characters, _LEAST_OF_A_CHAT)

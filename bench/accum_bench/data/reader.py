@@ -7,10 +7,13 @@ from functools import cache, partial
 from pathlib import Path
 
 from accum_bench.data.corpus import Corpus, Findings, draw
-from accum_bench.data.examples import Sample, Tokens, clipped
+from accum_bench.data.examples import Item, Sample, Tokens, clipped
 from accum_bench.data.formats import rows_of
+from accum_bench.data.heads import CLASSIFIERS
+from accum_bench.data.heads.columns import HeadColumns
+from accum_bench.data.heads.items import items_of
 from accum_bench.data.samples import samples_of
-from accum_bench.data.shapes import Columns
+from accum_bench.data.shapes import Columns, Shape
 from accum_bench.data.shards import shards_of
 from accum_bench.data.values import boolean_in, is_empty, plain_name
 from accum_bench.errors import InputError
@@ -21,15 +24,19 @@ def samples_in(path: Path, columns: Columns, findings: Findings | None = None) -
     found.files, found.notes = shards_of(path, columns)
     is_binary = cache(partial(_is_binary, found.files, columns))
     for place, fields in (row for file in found.files for row in rows_of(file, columns)):
+        samples: list[tuple[Shape, Sample]]
         try:
-            samples = list(samples_of(fields, columns, place, found.unused, is_binary))
+            if isinstance(columns, HeadColumns):
+                samples = [*items_of(fields, columns, place, found.unused, is_binary, found.labels)]
+            else:
+                samples = [*samples_of(fields, columns, place, found.unused, is_binary)]
         except ValueError as error:
             raise InputError(f"{place}: {error}") from error
         except RecursionError as error:  # JSON in a cell has no limit of its own
             raise InputError(f"{place}: nested too deeply.") from error
         for shape, sample in samples:
             found.shapes[shape] += 1
-            if isinstance(sample, Tokens) and (largest := sample.largest_id) > found.largest_id[0]:
+            if (largest := _largest_id(sample, columns)) > found.largest_id[0]:
                 found.largest_id = largest, place
             yield sample
     if not found.shapes:
@@ -46,6 +53,13 @@ def read_corpus(path: Path, columns: Columns, sample_size: int, max_length: int)
         digests[0] if path.is_file() else hashlib.sha256(" ".join(digests).encode()).hexdigest()
     )
     return Corpus(Path(os.path.abspath(path)).name, digest, total, sample, found)
+
+
+def _largest_id(sample: Sample, columns: Columns) -> int:
+    if isinstance(sample, Item) and isinstance(columns, HeadColumns):
+        labels = () if columns.head in CLASSIFIERS else sample.labels or ()
+        return max((each for each in (*sample.ids, *labels) if isinstance(each, int)), default=0)
+    return sample.largest_id if isinstance(sample, Tokens) else 0
 
 
 def _is_binary(files: list[Path], columns: Columns, name: str) -> bool:

@@ -11,11 +11,11 @@ _MOST_IDS = 2**31
 
 def sequences_in(row: Fields, place: str) -> list[Tokens]:
     """The sequences of a packed row do not see each other, so each becomes a row of its own."""
-    ids = _numbers(row, "input_ids")
-    labels, attended = (_for_each_id(row, name, ids) for name in ("labels", "attention_mask"))
-    shifted = [] if labels else _for_each_id(row, "shift_labels", ids)
+    ids = numbers_in(row, "input_ids")
+    labels, attended = (for_each_id(row, name, ids) for name in ("labels", "attention_mask"))
+    shifted = [] if labels else for_each_id(row, "shift_labels", ids)
     labels = [NO_TARGET, *shifted[:-1]] if shifted else labels
-    _require_ids(ids, [*labels, *shifted[-1:]])
+    require_ids(ids, [*labels, *shifted[-1:]])
     labels = labels or ids
     for name in MASKS:
         if not is_missing(value := row.pop(name, None)):
@@ -38,7 +38,7 @@ def sequences_in(row: Fields, place: str) -> list[Tokens]:
 def _starts(row: Fields, ids: list[int], attended: list[int]) -> list[int]:
     """Where each sequence but the first begins."""
     for name in ("seq_lengths", "cu_seqlens"):
-        if given := _numbers(row, name):
+        if given := numbers_in(row, name):
             ends = list(accumulate(given)) if name == "seq_lengths" else given
             is_whole = ends[-1] == len(ids) or (attended and not any(attended[ends[-1] :]))
             if not is_whole or ends[-1] > len(ids) or [0, *ends] != sorted([0, *ends]):
@@ -51,7 +51,7 @@ def _starts(row: Fields, ids: list[int], attended: list[int]) -> list[int]:
     if len(set(attended)) > 2 or max(attended, default=0) > 1:  # it numbers the sequences
         row.pop("position_ids", None)
         return [n for n in range(1, len(ids)) if attended[n] != attended[n - 1]]
-    positions = _for_each_id(row, "position_ids", ids)
+    positions = for_each_id(row, "position_ids", ids)
     real = [n for n in range(len(positions)) if not attended or attended[n]]
     if any(positions[b] not in (positions[real[0]], positions[a] + 1) for a, b in pairwise(real)):
         raise ValueError(
@@ -61,7 +61,7 @@ def _starts(row: Fields, ids: list[int], attended: list[int]) -> list[int]:
     return [b for a, b in pairwise(real) if positions[b] <= positions[a]]
 
 
-def _require_ids(ids: list[int], labels: list[int]) -> None:
+def require_ids(ids: list[int], labels: list[int]) -> None:
     targets = set(labels) - {NO_TARGET}
     if min(ids, default=0) < 0 or min(targets, default=0) < 0:
         raise ValueError(f"an id is negative. Only a label may be, and then {NO_TARGET}.")
@@ -73,14 +73,14 @@ def _require_ids(ids: list[int], labels: list[int]) -> None:
             )
 
 
-def _for_each_id(row: Fields, name: str, ids: list[int]) -> list[int]:
+def for_each_id(row: Fields, name: str, ids: list[int]) -> list[int]:
     if name == "attention_mask":  # which is often saved as booleans or as floats
         values = [
             each if type(each) is int and each >= 0 else int(switch_in(each, name))
             for each in list_in(row.pop(name, None), name)
         ]
     else:
-        values = _numbers(row, name)
+        values = numbers_in(row, name)
     if values:
         _require_length(values, name, ids)
     return values
@@ -94,7 +94,7 @@ def _require_length(values: list[int], name: str, ids: list[int]) -> None:
         )
 
 
-def _numbers(row: Fields, name: str) -> list[int]:
+def numbers_in(row: Fields, name: str) -> list[int]:
     values = list_in(row.pop(name, None), name)
     try:
         return [each if type(each) is int else int(str(each)) for each in values]

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from accum_bench.data.examples import NO_TARGET, Chat, Sample, Tokens, Unwanted
+from accum_bench.data.examples import NO_TARGET, Chat, Item, Sample, Tokens, Unwanted
 from accum_bench.data.tokenizer import Tokenizer
+
+AnyRow = TypeVar("AnyRow")
 
 
 class Row(NamedTuple):
@@ -31,8 +33,8 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Encoded:
-    rows: list[Row]
+class Encoded(Generic[AnyRow]):
+    rows: list[AnyRow]
     truncated: int
     skipped: int
     unwanted: int  # those of the skipped that a label or a weight rules out
@@ -40,7 +42,7 @@ class Encoded:
 
 def encode(
     examples: Iterable[Sample], tokenizer: Tokenizer, max_length: int, wanted: int
-) -> Encoded:
+) -> Encoded[Row]:
     """Up to `wanted` rows. One with no completion, or whose prompt fills the limit, is skipped."""
     rows: list[Row] = []
     truncated = skipped = unwanted = 0
@@ -63,16 +65,17 @@ def row_of(sample: Sample, tokenizer: Tokenizer) -> Row:
         ids, labels = tokenizer.encode_chat(sample) if isinstance(sample, Chat) else sample[:2]
         first = next((n for n in range(1, len(ids)) if labels[n] != NO_TARGET), len(ids))
         return Row(ids, first, None if labels[first:] == ids[first:] else labels)
+    assert not isinstance(sample, Item)
     prompt, completion = tokenizer.encode(sample)
     ids = prompt + completion
     return Row(ids, max(len(prompt), 1) if sample.completion.strip() else len(ids))
 
 
-def window_rows(rows: list[Row], batch: int, window: int) -> list[Row]:
+def window_rows(rows: list[AnyRow], batch: int, window: int) -> list[AnyRow]:
     """The rows of one optimizer step. A short file is used again from its start."""
     return [rows[(window * batch + offset) % len(rows)] for offset in range(batch)]
 
 
-def deal(rows: list[Row], ranks: int) -> list[list[Row]]:
+def deal(rows: list[AnyRow], ranks: int) -> list[list[AnyRow]]:
     """Each rank's rows, taken in turn as DistributedSampler does, but with none repeated."""
     return [rows[rank::ranks] for rank in range(ranks)]

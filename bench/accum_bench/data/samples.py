@@ -33,7 +33,7 @@ def samples_of(
     fields: Fields, columns: Columns, place: str, unused: Names, is_binary: Callable[[str], bool]
 ) -> Iterator[tuple[Shape, Sample]]:
     """Raises a ValueError that says what is wrong with the row."""
-    names, shape = _layout(tuple(fields), columns)
+    names, shape = layout(tuple(fields), columns)
     row = {name: fields[given] for name, given in names.items()}
     if shape is None:
         if (nest := next((name for name in shapes.NESTS if name in row), None)) is None:
@@ -62,7 +62,7 @@ def samples_of(
 
 
 @lru_cache(maxsize=256)
-def _layout(given: tuple[str, ...], columns: Columns) -> tuple[dict[str, str], Shape | None]:
+def layout(given: tuple[str, ...], columns: Columns) -> tuple[dict[str, str], Shape | None]:
     """Each plain name with the file's own, and the shape that they fit."""
     names: dict[str, str] = {}
     for each in given:

@@ -29,7 +29,7 @@ _OF_A_PAIR = (*_OF_A_CHAT, *VERDICTS)
 class Shape(NamedTuple):
     """The last required column is the supervised one."""
 
-    kind: Literal["text", "chat", "tokens"]
+    kind: Literal["text", "chat", "tokens", "labelled", "ids", "translation"]
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
 
@@ -76,6 +76,7 @@ class Columns:
     completion: str | None = None
     text: str | None = None
     messages: str | None = None
+    label: str | None = None  # only a classifier has one
 
     def __post_init__(self) -> None:
         if self.prompt and not self.completion:
@@ -86,6 +87,11 @@ class Columns:
     @property
     def are_named(self) -> bool:
         return bool(self.completion or self.text or self.messages)
+
+    @property
+    def has_word_lines(self) -> bool:
+        """Whether plain text has a word and its tag on each line."""
+        return False
 
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import takewhile
 from operator import eq
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from accum_bench.data.chat_forms import calls_as_text, joined, tools_as_text
 from accum_bench.data.examples import ASSISTANT, NO_TARGET, Chat, Example, Sample, Turn, texts_of
@@ -17,6 +17,15 @@ TOKENIZER_EXAMPLES = 2000
 
 _PIECE = re.compile(r" ?[^\W\d_]+| ?\d{1,3}| ?[^\w\s]|_|\s+")
 _END = 256  # the ids below it are bytes
+# For the other heads. No text has these bytes, and models pad with the first two.
+SEPARATOR, _MASK, _FIRST_OF_TEXT = 2, 3, 4
+
+
+class Encoding(NamedTuple):
+    ids: list[int]
+    words: list[int | None]  # for each id, its word or text; None for the tokenizer's own marks
+    is_cut: bool
+    types: list[int] | None = None
 
 
 class Tokenizer(Protocol):
@@ -24,6 +33,9 @@ class Tokenizer(Protocol):
     size: int
     has_template: bool
     unused: Names  # what it found no place for in the chats so far
+    marks: Collection[int]  # the ids that stand for no text
+    mask_id: int | None
+    pad_id: int | None
 
     def encode(self, example: Example) -> tuple[list[int], list[int]]:
         """The ids of the prompt, and those of the completion with its end mark."""
@@ -32,6 +44,14 @@ class Tokenizer(Protocol):
     def encode_chat(self, chat: Chat) -> tuple[list[int], list[int]]:
         """The ids, and as labels those of the trained turns."""
         ...
+
+    def encode_texts(
+        self, texts: Sequence[str], max_length: int, is_target: bool = False
+    ) -> Encoding:
+        """One text or a pair, with the marks that an encoder gets around them."""
+        ...
+
+    def encode_words(self, words: Sequence[str], max_length: int) -> Encoding: ...
 
 
 def without_a_template(
@@ -84,6 +104,9 @@ class WordTokenizer:
 
     name = "built-in (words, then bytes)"
     has_template = False
+    marks: Collection[int] = range(_FIRST_OF_TEXT)
+    mask_id: int | None = _MASK
+    pad_id: int | None = 0
 
     def __init__(self, examples: Iterable[Sample], size: int) -> None:
         self.size = size
@@ -99,6 +122,22 @@ class WordTokenizer:
 
     def encode_chat(self, chat: Chat) -> tuple[list[int], list[int]]:
         return without_a_template(chat, self)
+
+    def encode_texts(
+        self, texts: Sequence[str], max_length: int, is_target: bool = False
+    ) -> Encoding:
+        return self.encode_words(texts, max_length)
+
+    def encode_words(self, words: Sequence[str], max_length: int) -> Encoding:
+        room = max(self.size - _FIRST_OF_TEXT, 1)
+        pairs = [
+            (_FIRST_OF_TEXT + (each - _FIRST_OF_TEXT) % room, number)
+            for number, word in enumerate(words)
+            for each in self._encode(word)
+        ]
+        kept = pairs[: max_length - 1]
+        ids = [*(each for each, _ in kept), SEPARATOR]
+        return Encoding(ids, [*(number for _, number in kept), None], len(pairs) > len(kept))
 
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = []

@@ -1,11 +1,12 @@
 """What accum-bench data says of a file: its lengths, its padding and its skew."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from accum_bench.data.collate import collate
 from accum_bench.data.examples import Sample, Unwanted
+from accum_bench.data.heads.rows import Encoder
 from accum_bench.data.rows import Row, row_of
 from accum_bench.data.tokenizer import Tokenizer
 from accum_impls import split_by_tokens
@@ -26,18 +27,39 @@ class Totals:
     lengths: Counter[int] = field(default_factory=Counter)
 
 
-def count_all(samples: Iterable[Sample], tokenizer: Tokenizer, max_length: int) -> Totals:
+Cutter = Callable[[Sample], tuple[Row, bool]]  # gives the row, and whether it was cut
+
+
+def for_a_causal_lm(tokenizer: Tokenizer, max_length: int) -> Cutter:
+    def cut(sample: Sample) -> tuple[Row, bool]:
+        whole = row_of(sample, tokenizer)
+        return whole.part(0, max_length), len(whole.ids) > max_length
+
+    return cut
+
+
+def for_a_head(encoder: Encoder) -> Cutter:
+    """Only the numbers of tokens and of targets matter here."""
+
+    def cut(sample: Sample) -> tuple[Row, bool]:
+        row, is_cut = encoder.row(sample)
+        return Row([0] * row.tokens, row.tokens - row.targets), is_cut
+
+    return cut
+
+
+def count_all(samples: Iterable[Sample], cut: Cutter) -> Totals:
     totals = Totals()
     for sample in samples:
         totals.rows += 1
-        whole = row_of(sample, tokenizer)
-        if not (row := whole.part(0, max_length)).targets:
+        row, is_cut = cut(sample)
+        if not row.targets:
             totals.rows_skipped += 1
             totals.rows_unwanted += isinstance(sample, Unwanted)
             continue
         totals.tokens += len(row.ids)
         totals.supervised_tokens += row.targets
-        totals.rows_truncated += len(whole.ids) > max_length
+        totals.rows_truncated += is_cut
         totals.lengths[len(row.ids)] += 1
     return totals
 

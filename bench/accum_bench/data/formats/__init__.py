@@ -4,13 +4,14 @@ import gzip
 import json
 import zlib
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from accum_bench.data.formats.arrow import arrow_rows
-from accum_bench.data.formats.delimited import delimited_rows
+from accum_bench.data.formats.delimited import TITLE_LINES, delimited_rows
 from accum_bench.data.formats.json_values import json_rows
 from accum_bench.data.formats.source import BrokenFileError, lines_of, open_bytes, text_of
+from accum_bench.data.formats.word_lines import sentences
 from accum_bench.data.shapes import Columns
 from accum_bench.data.values import Fields
 from accum_bench.errors import InputError
@@ -25,6 +26,7 @@ _BY_SUFFIX = {
     ".txt": "text",
     ".text": "text",
     ".md": "text",
+    **dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "CoNLL"),
     ".parquet": "Parquet",
     ".arrow": "Arrow",
     ".feather": "Arrow",
@@ -95,16 +97,26 @@ def _rows(path: Path, kind: str, columns: Columns) -> Iterator[tuple[int, Fields
     with text_of(path) as text:
         if kind == "JSON":
             yield from json_rows(text, columns)
+        elif kind == "CoNLL" or (columns.has_word_lines and not _has_header(path, kind, columns)):
+            yield from sentences(lines_of(text))
         elif kind == "text":
             yield from _plain_rows(lines_of(text), columns)
         else:
             yield from delimited_rows(lines_of(text), "\t" if kind == "TSV" else ",", columns)
 
 
+def _has_header(path: Path, kind: str, columns: Columns) -> bool:
+    """Tagged words are also saved as .txt and .tsv, with no header."""
+    with text_of(path) as text:
+        top = (line.split("\t") for _, line in islice(lines_of(text), TITLE_LINES))
+        return kind == "CSV" or any(columns.fit(c.strip('"\n') for c in cells) for cells in top)
+
+
 def _plain_rows(lines: Iterator[tuple[int, str]], columns: Columns) -> Iterator[tuple[int, Fields]]:
     for number, line in lines:
         # Spreadsheets save "Unicode text" as a table with tabs, under the name .txt.
-        if number == 1 and (columns.are_named or ("\t" in line and columns.fit(line.split("\t")))):
+        is_named = columns.are_named or columns.label
+        if number == 1 and (is_named or ("\t" in line and columns.fit(line.split("\t")))):
             yield from delimited_rows(chain([(number, line)], lines), "\t", columns)
         elif line.strip():
             yield number, {"text": line.removesuffix("\n")}

@@ -8,7 +8,7 @@ from accum_bench.data.formats.source import LONGEST_ROW, BrokenFileError
 from accum_bench.data.shapes import Columns
 from accum_bench.data.values import Fields, plain_name
 
-_TITLE_LINES = 30
+TITLE_LINES = 30
 _LONGEST_HEADER = 2**20
 _MOST_LINES = 2**20  # of one row; a book has some ten thousand
 _QUOTING = 'Quote the whole cell, and write each quote inside it as "".'
@@ -18,7 +18,7 @@ Lines = Iterator[tuple[int, str]]
 def delimited_rows(lines: Lines, usual: str, columns: Columns) -> Iterator[tuple[int, Fields]]:
     csv.field_size_limit(LONGEST_ROW)
     top = []
-    for each in islice(lines, _TITLE_LINES):
+    for each in islice(lines, TITLE_LINES):
         top.append(each)
         if len(each[1]) > _LONGEST_HEADER:
             break
