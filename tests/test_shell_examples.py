@@ -31,6 +31,7 @@ scontrol() { echo 127.0.0.1; }
 SLURM_NNODES=2 SLURM_JOB_ID=7 SLURM_JOB_NODELIST=first
 """
 HUB_NAMES = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+HUB_NAMES += ["sentence-transformers/all-MiniLM-L6-v2"]
 STORED = {"results/main": "cpu", "results/branch": "cpu", "baseline": "survey", "now": "survey"}
 
 
@@ -46,6 +47,10 @@ def project(tmp_path_factory):
     rows = pd.DataFrame({"prompt": ["a b", "b"] * 40, "completion": ["b", "a a b"] * 40})
     rows.to_csv(folder / "rows.csv", index=False)
     rows.to_json(folder / "rows.jsonl", orient="records", lines=True)
+    reviews = pd.DataFrame(
+        {"text": ["a " * n for n in range(1, 81)], "label": ["bad", "good"] * 40}
+    )
+    reviews.to_csv(folder / "reviews.csv", index=False)
     (folder / "ultrachat/data").mkdir(parents=True)
     rows.to_parquet(folder / "ultrachat/data/test_sft-00000-of-00001.parquet")
     for name in HUB_NAMES:

@@ -3,8 +3,10 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,12 @@ import torch
 from torch import nn
 
 from accum_bench.data.examples import NO_TARGET, Chat, Example
+from accum_bench.data.heads import CAUSAL_LM
 from accum_bench.data.template import ChatTemplate
-from accum_bench.data.tokenizer import without_a_template
+from accum_bench.data.tokenizer import Encoding, without_a_template
 from accum_bench.data.values import Names
 from accum_bench.errors import InputError, first_line
+from accum_bench.workloads.head_names import HEADS
 
 _RANDOM_SETTING = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
@@ -35,28 +39,44 @@ def is_config_file(source: str) -> bool:
     return Path(source).is_file()
 
 
-def load_model(source: str, *, shapes_only: bool = False) -> nn.Module:
+def load_model(
+    source: str,
+    head: str = CAUSAL_LM,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    shapes_only: bool = False,
+) -> nn.Module:
     """In fp32 and without dropout. `shapes_only` downloads the weights but reads none."""
     transformers = import_transformers()
-    auto = transformers.AutoModelForCausalLM
+    auto = getattr(transformers, HEADS[head][0])
     with explained(f"--model: cannot load {source}" if shapes_only else None):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ValueError(f"{config.model_type!r} is not a causal language model")
         _switch_off_randomness(config)
         for part in (config, config.get_text_config()):
-            part.use_cache = False
+            part.update({"use_cache": False, **(settings or {})})
         if is_config_file(source):
             with torch.device("meta" if shapes_only else "cpu"):
                 return auto.from_config(config, dtype=torch.float32)
         folder = Path(source)
         if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
             raise ValueError("it holds no weights; name its config.json to use random ones")
-        placement = {"device_map": "meta"} if shapes_only else {}
+        options: dict[str, Any] = {"device_map": "meta"} if shapes_only else {}
+        if "num_labels" in (settings or {}):  # a head for other classes starts anew
+            options["ignore_mismatched_sizes"] = True
         # Kernels from the hub have no float64 form, so the oracle could not run them.
         return auto.from_pretrained(
-            source, config=config, dtype=torch.float32, use_kernels=False, **placement
+            source, config=config, dtype=torch.float32, use_kernels=False, **options
         )
+
+
+def positions_of(model: Any) -> int | None:
+    """The most tokens in a row. RoBERTa and its like number them from past the padding's id."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    tables = (each for name, each in model.named_modules() if name.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    return positions if padding is None else positions - padding - 1
 
 
 def tokenizer_beside(source: str) -> str | None:
@@ -84,6 +104,10 @@ class PretrainedTokenizer:
         self.size = len(self._inner)
         self.has_template = bool(self._inner.chat_template)
         self.unused = Names()
+        self.marks: Collection[int] = set(self._inner.all_special_ids) - {self._inner.unk_token_id}
+        self.mask_id, self.pad_id = self._inner.mask_token_id, self._inner.pad_token_id
+        if self.pad_id is None:
+            self.pad_id = self._inner.eos_token_id
         marks = [*self._inner.all_special_tokens, *self._inner.get_added_vocab()]
         self._template = ChatTemplate(
             self._inner.apply_chat_template, str(self._inner.chat_template), marks, self.unused
@@ -106,6 +130,38 @@ class PretrainedTokenizer:
             ids, places = encoded["input_ids"], encoded["offset_mapping"]
         is_spoken = (any(a < each.stop and b > each.start for each in spans) for a, b in places)
         return ids, [each if ours else NO_TARGET for each, ours in zip(ids, is_spoken, strict=True)]
+
+    def encode_texts(
+        self, texts: Sequence[str], max_length: int, is_target: bool = False
+    ) -> Encoding:
+        names = ("text_target",) if is_target else ("text", "text_pair")
+        encoded, is_cut = self._within(max_length, **dict(zip(names, texts, strict=False)))
+        types = encoded.get("token_type_ids") if len(texts) > 1 else None
+        words = [None if is_mark else 0 for is_mark in encoded["special_tokens_mask"]]
+        return Encoding(encoded["input_ids"], words, is_cut, types)
+
+    def encode_words(self, words: Sequence[str], max_length: int) -> Encoding:
+        """As one text, since many tokenizers spell a word otherwise after a space."""
+        encoded, is_cut = self._within(
+            max_length, text=" ".join(words), return_offsets_mapping=True
+        )
+        if "offset_mapping" not in encoded:
+            raise InputError(
+                f"The tokenizer {self.name} does not tell which word a token is from. "
+                "Pass rows of input_ids and labels, or another --tokenizer."
+            )
+        ends = [each - 1 for each in accumulate(len(word) + 1 for word in words)]
+        places = zip(encoded["offset_mapping"], encoded["special_tokens_mask"], strict=True)
+        numbers = [None if is_mark else bisect_left(ends, end) for (_, end), is_mark in places]
+        return Encoding(encoded["input_ids"], numbers, is_cut)
+
+    def _within(self, max_length: int, **given: Any) -> tuple[Any, bool]:
+        with explained(f"the tokenizer {self.name} cannot encode a row"):
+            whole = self._inner(**given, return_special_tokens_mask=True)
+            if len(whole["input_ids"]) <= max_length:
+                return whole, False
+            cut = {"truncation": True, "max_length": max_length}
+            return self._inner(**given, **cut, return_special_tokens_mask=True), True
 
 
 def short_name(source: str) -> str:

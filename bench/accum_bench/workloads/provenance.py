@@ -13,7 +13,7 @@ from torch import Tensor
 from accum_bench.results import digests
 from accum_bench.results.schema import Source
 from accum_bench.results.sources import Sources, package_probes
-from accum_bench.workloads.recipe import RANDOM_PARTS, Recipe, StoredRecipe
+from accum_bench.workloads.recipe import RANDOM_PARTS, HeadRecipe, Recipe, StoredRecipe
 from accum_impls.bench_api import attributes_of
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "*.bin", "*.index.json")
@@ -31,7 +31,8 @@ def sources_of(
             found.append(Source(name=f"{RANDOM_PARTS} {name}", sha256=recipe.weights_sha256))
             continue
         # The ids and labels stand for the data, its columns and the tokenizer.
-        tokens = digests.of_bytes([repr(recipe.rows).encode()])
+        head = (recipe.head, recipe.settings) if isinstance(recipe, HeadRecipe) else ""
+        tokens = digests.of_bytes([f"{recipe.rows!r}{head}".encode()])
         found.append(Source(name=f"the tokenized rows of {name}", sha256=tokens))
         if isinstance(recipe.model, str):
             probes[f"the model of {name}"] = partial(_of_model, recipe.model)

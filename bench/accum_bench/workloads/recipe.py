@@ -2,9 +2,12 @@
 
 from pathlib import Path
 from statistics import mean, pstdev
+from typing import Any
 
 from pydantic import BaseModel
 
+from accum_bench.data.heads import SEQ2SEQ
+from accum_bench.data.heads.rows import HeadRow
 from accum_bench.data.rows import Row, window_rows
 from accum_bench.suites.suite import BuiltinModel
 
@@ -24,6 +27,27 @@ class TextRecipe(BaseModel):
 
     def at_its_largest(self) -> "TextRecipe":
         longest = max(self.rows, key=lambda row: (len(row.ids), row.targets))
+        return self.model_copy(update={"rows": [longest]})
+
+
+class HeadRecipe(BaseModel):
+    """A model of transformers with any other head, and its rows."""
+
+    model: str
+    head: str
+    settings: dict[str, Any]  # what the rows change in its config
+    max_length: int
+    rows: list[HeadRow]
+    pads_left: bool = False
+
+    def counts(self, batch: int, window: int) -> list[Counts]:
+        return [(row.targets,) for row in window_rows(self.rows, batch, window)]
+
+    def at_its_largest(self) -> "HeadRecipe":
+        longest = max(self.rows, key=lambda row: (len(row.ids), row.targets))
+        if self.head == SEQ2SEQ:  # the longest source and the longest target can meet in a batch
+            labels = max((row.labels for row in self.rows), key=len)
+            longest = HeadRow(longest.ids, labels, len(labels), len(longest.ids) + len(labels))
         return self.model_copy(update={"rows": [longest]})
 
 
@@ -47,7 +71,7 @@ class StoredRecipe(BaseModel):
         return self.model_copy(update={"only_the_largest": True})
 
 
-Recipe = TextRecipe | StoredRecipe
+Recipe = HeadRecipe | TextRecipe | StoredRecipe
 
 
 def most_ragged_window(recipe: Recipe, batch: int, steps: int) -> int:

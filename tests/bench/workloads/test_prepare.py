@@ -55,7 +55,7 @@ def test_what_cannot_be_used_is_named(tmp_path, prepare):
     save_tokenizer(tmp_path / "large", size=999)
     for options, message in [
         ({"model": tmp_path / "bare"}, "holds no weights"),
-        ({"model": tmp_path / "t5/config.json"}, "not a causal language model"),
+        ({"model": tmp_path / "t5/config.json:causal-lm"}, "has no causal-lm for t5"),
         ({"model": "missing/config.json"}, "no file or folder"),
         ({"model": "nobody/nothing"}, "cannot load nobody/nothing"),
         ({"model": tmp_path / "bare/config.json", "tokenizer": tmp_path / "large"}, "999 ids"),

@@ -1,4 +1,4 @@
-"""What a rank needs of a workload. text.py and stored.py have the two kinds."""
+"""What a rank needs of a workload. kinds.py finds the one for a recipe."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
