@@ -7,6 +7,7 @@ import typer
 
 from accum_bench.cli.options import (
     CompletionColumn,
+    LabelColumn,
     MessagesColumn,
     Names,
     Numbers,
@@ -78,8 +79,8 @@ def run(
         Names,
         option(
             "NAME[:HEAD]",
-            "A hub name, a folder, or a config.json for random weights. HEAD is as for survey; "
-            "left out, the config's.",
+            "A hub name or a folder; a config.json or a model type for random weights. HEAD is "
+            "as for survey; left out, the config's.",
         ),
     ] = None,
     tokenizer: Annotated[
@@ -93,6 +94,7 @@ def run(
     completion_column: CompletionColumn = None,
     text_column: TextColumn = None,
     messages_column: MessagesColumn = None,
+    label_column: LabelColumn = None,
     max_length: Annotated[Numbers, option("TOKENS", "Longer rows are cut.")] = None,
     steps: Annotated[
         int | None, option("N", "Timed steps of each configuration in a launch.")
@@ -170,7 +172,7 @@ def run(
         "model": model,
         "tokenizer": tokenizer,
         "data": data,
-        **columns(prompt_column, completion_column, text_column, messages_column),
+        **columns(prompt_column, completion_column, text_column, messages_column, label_column),
         "max_length": max_length,
         "steps": steps,
         "repeats": repeats,

@@ -44,7 +44,8 @@ def compare_peers(
     with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
         (prepared,) = prepare_workloads(longer, Path(folder), display.say)
         workload, recipe = prepared.workload, prepared.recipe
-        assert isinstance(recipe, TextRecipe)
+        if not isinstance(recipe, TextRecipe):
+            raise InputError(f"peers times causal language models, and this is {workload.head}.")
         sources = sources_of({workload.name: recipe}, packages=frameworks)
         environment = machine.describe(gpus[:1])
         header = Header(

@@ -43,6 +43,7 @@ class Workload(Frozen):
     loss: Literal["causal_lm", "sums", "whole_batch"] = "causal_lm"
     unit: Literal["tokens", "rows"] = "tokens"  # what `Timing.tokens` and `Piece.tokens` count
     model: str
+    head: str = ""  # as in --model NAME:HEAD, unless it is a causal language model
     pretrained: bool = False
     parameters: int
     head_parameters: int = 0

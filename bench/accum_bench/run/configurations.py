@@ -7,7 +7,7 @@ from accum_bench.suites.suite import Suite, configurations
 
 _INSTEAD_OF_TUNED = {"causal_lm": TUNED, "sums": "fused", "whole_batch": GRAD_CACHED}
 _NEEDS = {
-    TUNED: "a causal language model, so it takes no --workload. Try fused",
+    TUNED: "a causal language model, so it takes no --workload and no other head. Try fused",
     GRAD_CACHED: "a WholeBatchObjective, as in --workload contrastive",
 }
 

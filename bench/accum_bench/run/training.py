@@ -11,12 +11,12 @@ from accum_bench.errors import InputError
 from accum_bench.report.phrases import plural
 from accum_bench.results.schema import Configuration, Training, Workload
 from accum_bench.run.job import for_training
-from accum_bench.run.worker.context import work_of
 from accum_bench.suites.suite import Suite, Train
 from accum_bench.workloads.prepare import prepare_workloads
 from accum_bench.workloads.provenance import of_batches
 from accum_bench.workloads.recipe import Recipe
 from accum_bench.workloads.runtime.base import Work
+from accum_bench.workloads.runtime.kinds import work_of
 from accum_bench.workloads.snapshot import attention_mask_of
 from accum_impls.bench_api import map_tensors
 

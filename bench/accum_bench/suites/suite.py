@@ -141,6 +141,7 @@ class Suite(_Strict):
     completion_column: str | None = None
     text_column: str | None = None
     messages_column: str | None = None
+    label_column: str | None = None
     max_length: OneOrMore[Annotated[int, Field(ge=2)]]
     joined_length: PositiveInt | None = None  # the median, if the built-in rows are to be joined
     steps: PositiveInt
@@ -158,7 +159,8 @@ class Suite(_Strict):
     @property
     def columns(self) -> Columns:
         prompts = tuple(self.prompt_column or ())
-        return Columns(prompts, self.completion_column, self.text_column, self.messages_column)
+        named = self.completion_column, self.text_column, self.messages_column, self.label_column
+        return Columns(prompts, *named)
 
     @property
     def sweeps(self) -> list[Sweep]:

@@ -17,17 +17,12 @@ from accum_bench.run.worker.parallelize import parallelize
 from accum_bench.run.worker.recomputation import can_recompute
 from accum_bench.run.worker.strategies import ConfiguredStrategy
 from accum_bench.user_code.loader import load_own_strategy
-from accum_bench.workloads.recipe import Recipe, TextRecipe
 from accum_bench.workloads.runtime.base import Work
+from accum_bench.workloads.runtime.kinds import work_of
 from accum_bench.workloads.runtime.stored import StoredWork
-from accum_bench.workloads.runtime.text import TextWork
 from accum_impls.bench_api import Distance, Precision, float64_copy, refuse_shared_state
 
 Value = TypeVar("Value")
-
-
-def work_of(recipe: Recipe) -> Work:
-    return TextWork(recipe) if isinstance(recipe, TextRecipe) else StoredWork(recipe)
 
 
 class Context:
