@@ -7,6 +7,7 @@ import typer
 from accum_bench.cli.options import (
     CompletionColumn,
     JsonFile,
+    LabelColumn,
     MessagesColumn,
     PromptColumns,
     TextColumn,
@@ -18,8 +19,18 @@ EXAMPLE = "Example: accum-bench plan --batch 61 --memory 200MiB"
 
 
 def plan(
-    batch: Annotated[int, option("ROWS", "Rows in a step, on one device.")],
-    memory: Annotated[str, option("SIZE", "What a step may take, such as 24GiB.")],
+    batch: Annotated[int, option("ROWS", "Rows in a step, over all ranks.")],
+    memory: Annotated[
+        str | None,
+        option(
+            "SIZE",
+            "What a step may take on each rank, such as 24GiB. Left out: the card's, or on a CPU "
+            "half of what is free.",
+        ),
+    ] = None,
+    ranks: Annotated[
+        int, option("N", "Processes that share the batch under DDP. Left out: 1.")
+    ] = 1,
     suite: Annotated[
         str | None, typer.Argument(metavar="[SUITE]", help="Sets the built-in model, as for run.")
     ] = None,
@@ -27,13 +38,14 @@ def plan(
     strategy: Annotated[
         str | None, option("NAME", "As for run. Left out: token_normalized or grad_cached.")
     ] = None,
-    model: Annotated[str | None, option("SOURCE", "As for run.")] = None,
+    model: Annotated[str | None, option("NAME[:HEAD]", "As for run.")] = None,
     tokenizer: Annotated[str | None, option("SOURCE", "As for run.")] = None,
     data: Annotated[str | None, option("FILE", "As for run.")] = None,
     prompt_column: PromptColumns = None,
     completion_column: CompletionColumn = None,
     text_column: TextColumn = None,
     messages_column: MessagesColumn = None,
+    label_column: LabelColumn = None,
     max_length: Annotated[int | None, option("TOKENS", "Longer rows are cut.")] = None,
     precision: Annotated[str | None, option("NAME", "fp32, bf16 or fp16.")] = None,
     device: Annotated[str, option("NAME", "auto, cpu or cuda.")] = "auto",
@@ -47,12 +59,13 @@ def plan(
 
     options = {
         "batch": batch,
+        "ranks": ranks,
         "workload": workload,
         "strategy": strategy,
         "model": model,
         "tokenizer": tokenizer,
         "data": data,
-        **columns(prompt_column, completion_column, text_column, messages_column),
+        **columns(prompt_column, completion_column, text_column, messages_column, label_column),
         "max_length": max_length,
         "precision": precision,
         "steps": steps,

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -13,8 +14,11 @@ from hypothesis import strategies as st
 from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
 from accum_bench.process.failures import ChildFailure
-from accum_bench.run.plan import frameworks, sizes
-from accum_bench.run.plan.exactness import Evidence, conclude
+from accum_bench.process.machine import Gpu
+from accum_bench.results.statistics import estimate
+from accum_bench.run.plan import frameworks, memory_limit, sizes
+from accum_bench.run.plan.answer import Answer
+from accum_bench.run.plan.exactness import Evidence, Exactness, conclude, find_exactness
 from accum_bench.run.plan.measurements import Measurer
 from accum_bench.run.plan.settings import candidates, in_words
 from accum_bench.suites.suite import load_suite
@@ -50,6 +54,34 @@ def test_amounts_of_memory():
     for text in ("24", "0GB", "-1GB", "lots"):
         with pytest.raises(InputError, match="with its unit"):
             sizes.bytes_in(text)
+
+
+def test_a_limit_left_out_is_the_cards_or_half_of_what_is_free(tmp_path, monkeypatch):
+    gpus = [Gpu("large", 80, True), Gpu("small", 24, True)]
+    assert [memory_limit.default_limit(gpus, n)[0] for n in (1, 2)] == [80 * 2**30, 24 * 2**30]
+    monkeypatch.setattr(memory_limit, "_CGROUP", tmp_path)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=800))
+    for container, due in [("max", 200), ("400", 100)]:
+        (tmp_path / "memory.max").write_text(container)
+        assert memory_limit.default_limit([], 2)[0] == due
+
+
+def test_ranks_share_every_row():
+    measurer = Measurer(None, "token_normalized", 13, "cpu", "fp32", 60, ranks=2)
+    workload, times = SimpleNamespace(head="", loss="causal_lm"), {3: estimate([1.0])}
+    answer = Answer(measurer, workload, Exactness("any"), 2**21, {3: 2**20}, times, 3, [])
+    assert answer.fields()["micro_batch_sizes_by_rank"] == [[3, 3, 1], [3, 3]]
+    assert "2 × 3 + 1 on the fullest of 2 ranks" in next(answer.lines())
+    assert "--batch 14" in next(answer.for_frameworks(None, []))
+
+
+@pytest.mark.timeout(300)
+def test_a_mean_of_means_has_no_plan_on_two_ranks_even_without_a_split(suite, tmp_path):
+    (prepared,) = prepare_workloads(load_suite(str(suite), {}), tmp_path, print)
+    measurer = Measurer(prepared.recipe, "no_sync", 8, "cpu", "fp32", 120, ranks=2)
+    found = find_exactness(measurer, 1, False)
+    assert found.splits == "none"
+    assert re.fullmatch(r"no_sync is off by \S+ even without a split on 2 ranks", found.reason)
 
 
 WHOLE, EVEN, UNEVEN = (4, 4), (4, 2), (5, 2)
@@ -156,6 +188,14 @@ def test_trainer_is_mended_where_it_never_divides(tmp_path):
     wrong, instead = checked("transformers", prepared.recipe).split("\n")
     assert "never divided by k" in wrong
     assert instead.endswith(f"{PLAIN}, after model.accepts_loss_kwargs = False.")
+
+
+def test_a_named_classifier_is_checked_in_trainer_too(suite, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "a.csv").write_text("text,label\n" + "a,x\nb c,y\nd e f,y\n" * 4)
+    options = {"model": "bert", "data": str(tmp_path / "a.csv"), "batch": 12}
+    (prepared,) = prepare_workloads(load_suite(str(suite), options), tmp_path, print)
+    assert "never divided by k" in checked("transformers", prepared.recipe)
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])

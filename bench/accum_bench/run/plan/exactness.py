@@ -1,6 +1,8 @@
 """Which splits a strategy is exact on, from a few rows in float64."""
 
+import tempfile
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from accum_bench.catalogue import entry_of, is_users_own
@@ -8,10 +10,10 @@ from accum_bench.process.failures import ChildFailure
 from accum_bench.results.schema import LogicCheck, OracleNote, Record
 from accum_bench.run.job import Task
 from accum_bench.run.plan.measurements import LaunchFailedError, Measurer
-from accum_bench.workloads.recipe import TextRecipe, most_ragged_window
+from accum_bench.workloads.recipe import StoredRecipe, most_ragged_window
 from accum_impls.bench_api import judge_logic
 
-_WHOLE, _EVEN, _UNEVEN = _SHAPES = [(4, 4), (4, 2), (5, 2)]  # batch and micro-batch
+_WHOLE, _EVEN, _UNEVEN = _SHAPES = [(4, 4), (4, 2), (5, 2)]  # a rank's rows and micro-batch
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,15 @@ def find_exactness(measurer: Measurer, windows: int, has_equal_counts: bool) -> 
     evidence = _check(measurer, windows)
     if evidence.failure and evidence.failure.status == "oom" and measurer.device == "cuda":
         evidence = _check(replace(measurer, device="cpu"), windows)  # float64 needs twice the room
-    return conclude(measurer.strategy, evidence, has_equal_counts)
+    name = measurer.strategy
+    found = conclude(name, evidence, has_equal_counts)
+    if measurer.ranks == 1:
+        return found
+    # The few rows may give the ranks equal counts by chance.
+    if found.splits == "whole" and not has_equal_counts and entry_of(name).needs_equal_counts:
+        found = Exactness("none", f"{name} weights these rows wrongly even without a split")
+    on_ranks = f" on {measurer.ranks} ranks" if found.splits == "none" else ""
+    return replace(found, reason=found.reason + on_ranks)
 
 
 def conclude(name: str, evidence: Evidence, has_equal_counts: bool) -> Exactness:
@@ -81,29 +91,45 @@ def conclude(name: str, evidence: Evidence, has_equal_counts: bool) -> Exactness
 
 
 def _check(measurer: Measurer, windows: int) -> Evidence:
-    if isinstance(measurer.recipe, TextRecipe):  # it has small windows all through its rows
-        windows = max(windows, windows * measurer.batch // _UNEVEN[0])
-    chosen = {rows: most_ragged_window(measurer.recipe, rows, windows) for rows, _ in _SHAPES}
+    recipe, ranks = measurer.recipe, measurer.ranks
+    # If the ranks' shares of the real batch differ, so do those of the uneven one.
+    batches = {
+        _EVEN[0]: _EVEN[0] * ranks,
+        _UNEVEN[0]: _UNEVEN[0] * ranks + bool(measurer.batch % ranks),
+    }
+    if not isinstance(recipe, StoredRecipe):  # it has small windows all through its rows
+        windows = max(windows, windows * measurer.batch // batches[_UNEVEN[0]])
+    chosen = {rows: most_ragged_window(recipe, rows, windows) for rows in batches.values()}
+    shapes = [(batches[rows], size) for rows, size in _SHAPES]
 
     def task(stage: Literal["oracle", "logic"], shape: tuple[int, int]) -> Task:
-        return Task(stage=stage, configuration=_SHAPES.index(shape), window=chosen[shape[0]])
+        window = chosen[batches[shape[0]]]
+        return Task(stage=stage, configuration=_SHAPES.index(shape), window=window)
 
     # The remainder of one row comes last, since BatchNorm refuses it.
     tasks = [task("oracle", _EVEN), task("logic", _WHOLE), task("logic", _EVEN)]
     tasks += [task("oracle", _UNEVEN), task("logic", _UNEVEN)]
+    launches = [(measurer, tasks)]
+    if ranks > 1:  # the oracle is one process, so that no fault of the ranks can reach it
+        oracles, checks = ([e for e in tasks if e.stage == stage] for stage in ("oracle", "logic"))
+        launches = [(replace(measurer, ranks=1), oracles), (measurer, checks)]
     records: list[Record] = []
     try:
-        failure = measurer.launch(measurer.recipe, _SHAPES, tasks, records.append)
+        with tempfile.TemporaryDirectory(prefix="accum-bench-") as folder:
+            ends = (
+                m.launch(recipe, shapes, own, records.append, Path(folder)) for m, own in launches
+            )
+            failure = next(filter(None, ends), None)
     except LaunchFailedError as error:
         has_only_the_oracle = records and not any(isinstance(e, LogicCheck) for e in records)
         if has_only_the_oracle or not error.was_set_up:
             raise  # the strategy or the model does not run at all
         failure = error.failure
-    checks = {_SHAPES[e.configuration]: e for e in records if isinstance(e, LogicCheck)}
+    found = {_SHAPES[e.configuration]: e for e in records if isinstance(e, LogicCheck)}
     return Evidence(
         [each for each in records if isinstance(each, OracleNote)],
-        {shape: each.error for shape, each in checks.items()},
+        {shape: each.error for shape, each in found.items()},
         failure,
-        all(len(set(measurer.recipe.counts(*each))) == 1 for each in chosen.items()),
-        {shape: each.worst_error for shape, each in checks.items()},
+        all(len(set(recipe.counts(*each))) == 1 for each in chosen.items()),
+        {shape: each.worst_error for shape, each in found.items()},
     )

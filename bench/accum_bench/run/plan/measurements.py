@@ -8,7 +8,15 @@ from pathlib import Path
 
 from accum_bench.catalogue import GRAD_CACHED, is_users_own
 from accum_bench.process.failures import ChildFailure
-from accum_bench.results.schema import Configuration, Device, Memory, Precision, Record, Timing
+from accum_bench.results.schema import (
+    Configuration,
+    Device,
+    Memory,
+    Parallel,
+    Precision,
+    Record,
+    Timing,
+)
 from accum_bench.results.sources import Sources
 from accum_bench.run.job import Job, Progress, Task
 from accum_bench.run.launch import launch
@@ -34,13 +42,21 @@ class Measurer:
     precision: Precision
     timeout: float
     sources: Sources = field(default_factory=Sources)
+    ranks: int = 1
+
+    @property
+    def share(self) -> int:
+        """The rows of the fullest rank."""
+        return -(-self.batch // self.ranks)
 
     def peaks(self, sizes: list[int], budget: int) -> dict[int, int]:
         """Bytes for each size, up to the first that is too large, with the largest rows."""
         # From the second micro-batch on the gradient is there too, and only a loss of the whole
         # batch or a user's strategy can need more later.
         keeps_more = self.strategy == GRAD_CACHED or is_users_own(self.strategy)
-        shapes = [(self.batch if keeps_more else min(self.batch, 2 * s), s) for s in sizes]
+        shapes = [
+            (self.batch if keeps_more else min(self.batch, 2 * s * self.ranks), s) for s in sizes
+        ]
         tasks = [Task(stage="memory", configuration=index) for index in range(len(sizes))]
         peaks: dict[int, int] = {}
 
@@ -81,16 +97,18 @@ class Measurer:
         shapes: list[tuple[int, int]],
         tasks: list[Task],
         on_record: Callable[[Record], None],
+        oracle_folder: Path | None = None,
     ) -> ChildFailure | None:
         """Only running out of memory is returned."""
+        parallel: Parallel = "ddp" if self.ranks > 1 else "none"
         configurations = [
             Configuration(
                 workload="",
                 device=self.device,
                 precision=self.precision,
                 batch=batch,
-                ranks=1,
-                parallel="none",
+                ranks=self.ranks,
+                parallel=parallel,
                 strategy=self.strategy,
                 micro_batch=size,
                 timed=True,
@@ -111,11 +129,12 @@ class Measurer:
             job = Job(
                 recipe=recipe,
                 device=self.device,
-                ranks=1,
+                ranks=self.ranks,
+                parallel=parallel,
                 steps=1,
                 configurations=configurations,
                 tasks=tasks,
-                oracle_folder=Path(folder),
+                oracle_folder=oracle_folder or Path(folder),
                 timeout=self.timeout,
             )
             failure = launch(job, on_progress)

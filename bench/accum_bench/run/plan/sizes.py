@@ -31,7 +31,9 @@ def sizes_of(batch: int, rows: int) -> list[int]:
 
 def worth_timing(fitting: list[int], batch: int) -> list[int]:
     """The largest and its halves, since less padding can be faster, and the largest even split."""
-    chosen = {max(each for each in fitting if batch % each == 0)}
+    chosen = {max((each for each in fitting if batch % each == 0), default=min(fitting))}
     for halvings in range(4):
-        chosen.add(max(each for each in fitting if each <= max(max(fitting) >> halvings, 1)))
+        chosen.add(
+            max(each for each in fitting if each <= max(max(fitting) >> halvings, min(fitting)))
+        )
     return sorted(chosen)

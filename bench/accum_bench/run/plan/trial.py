@@ -5,20 +5,24 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from accum_bench.data.rows import Row
-from accum_bench.frameworks.harness import Run
+from accum_bench.frameworks.harness import RANKS, Run
 from accum_bench.report.phrases import relative_error
 from accum_bench.run.plan.settings import TRAINER, Outcome, Setting
-from accum_bench.workloads.recipe import Counts, Recipe, TextRecipe, most_ragged_window
+from accum_bench.workloads.recipe import (
+    Counts,
+    Recipe,
+    StoredRecipe,
+    TextRecipe,
+    most_ragged_window,
+)
 from accum_bench.workloads.runtime.base import Work, placed
-from accum_bench.workloads.runtime.stored import StoredWork
-from accum_bench.workloads.runtime.text import TextWork
+from accum_bench.workloads.runtime.kinds import work_of
 from accum_impls.bench_api import (
     Column,
     Gradient,
@@ -43,11 +47,11 @@ def check_settings(
 ) -> list[Outcome]:
     """One outcome for each setting, up to the first that is exact or cannot be judged."""
     os.chdir(users_folder)  # their code may read files by relative paths
-    work = TextWork(recipe) if isinstance(recipe, TextRecipe) else StoredWork(recipe)
+    work = work_of(recipe)
     model, outcomes = work.build_model(), []
     for setting in settings:
         small = replace(setting, rows=min(setting.rows, _MOST_ROWS), k=min(setting.k, _MOST_K))
-        rows, counts = _window(work, recipe, setting.batch, windows, small.batch)
+        rows, counts = _window(work, recipe, setting.batch * RANKS, windows, small.batch * RANKS)
         with work.checking("fp64"):
             outcomes.append(_Trial(work, float64_copy(model), rows, counts, small).judge(framework))
         if outcomes[-1].verdict != "fail":
@@ -59,7 +63,7 @@ def _window(
     work: Work, recipe: Recipe, batch: int, windows: int, size: int
 ) -> tuple[list[Any], list[Counts]]:
     """The rows with the fewest and the most targets, in order, so that none cancel by chance."""
-    if isinstance(recipe, TextRecipe):
+    if not isinstance(recipe, StoredRecipe):
         rows, counts = work.rows(batch * windows, 0), recipe.counts(batch * windows, 0)
     else:
         window = most_ragged_window(recipe, batch, windows)
@@ -76,6 +80,10 @@ def _window(
     return short, [(t,) for t in kept]
 
 
+class _Output(NamedTuple):  # DDP has to find the loss in it
+    loss: Tensor
+
+
 class _MeanLoss(nn.Module):
     """The usual training step, for any workload: the mean loss of the rows with these numbers."""
 
@@ -83,9 +91,9 @@ class _MeanLoss(nn.Module):
         super().__init__()
         self.twin, self._work, self._rows = twin, work, rows
 
-    def forward(self, number: Tensor) -> SimpleNamespace:
+    def forward(self, number: Tensor) -> _Output:
         rows = [self._rows[each] for each in number.tolist()]
-        return SimpleNamespace(loss=self._work.mean_loss(rows, _CPU, "fp64")(self.twin))
+        return _Output(self._work.mean_loss(rows, _CPU, "fp64")(self.twin))
 
 
 @dataclass(frozen=True)
@@ -140,24 +148,34 @@ class _Trial:
             setattr(model, *self.setting.attribute)
         optimizer: Any = torch.optim.SGD(model.parameters(), lr=0.0)
         optimizer.register_step_post_hook(lambda *_: gradients.append(gradient_of(self.twin)))
-        numbers = [{"number": number} for number in range(len(self.rows))]
+        numbers = [{"number": number} for number in self._order(framework)]
         driver = importlib.import_module(f"accum_bench.frameworks.with_{framework}")
         driver.train(Run(model, optimizer, numbers, self.setting.rows, self.setting.k), **options)
         if len(gradients) != 1:
             raise RuntimeError(f"it took {len(gradients)} steps on one window")
         return gradients[0]
 
+    def _order(self, framework: str) -> list[int]:
+        """So that each rank gets neighbouring rows. Dealt out in turn, counts could even out."""
+        dealt = 1 if framework == "lightning" else self.setting.rows  # at a time
+        return (
+            torch.arange(len(self.rows)).view(RANKS, -1, dealt).transpose(0, 1).flatten().tolist()
+        )
+
     def _cause(self, observed: Gradient) -> str:
         """Empty if the loss has several terms, or the weighting has no name."""
         if len(self.counts[0]) > 1:
             return ""
         columns, size = [], self.setting.rows
-        for position in range(self.setting.k):
-            own = slice(position * size, (position + 1) * size)
+        for number in range(RANKS * self.setting.k):
+            own = slice(number * size, (number + 1) * size)
             count = sum(each for (each,) in self.counts[own])
             gradient = count * sketch(self._gradient(self.rows[own])).nan_to_num()
-            columns.append(Column(0, position, "loss", count, size, torch.nan, gradient))
+            rank, position = divmod(number, self.setting.k)
+            columns.append(Column(rank, position, "loss", count, size, torch.nan, gradient))
         finding = name_weighting(Sample(columns, sketch(observed), 1e-8), lambda: None)
         if finding is None or finding.cause == "unexplained":
             return ""
+        if finding.cause == "not_divided" and self.setting.k == 1:  # which then changes nothing
+            return "Each rank's loss was divided by its own count, and those means were averaged."
         return finding.explanation
