@@ -92,10 +92,11 @@ def describe_data(workload: Workload) -> str:
         return f"the first {plural(workload.rows_used, 'row')} of {workload.data}"
     unwanted = workload.rows_unwanted
     others = f" and {unwanted:,} for a label or weight of 0 or false" if unwanted else ""
+    share = f", {sum(workload.targets) / sum(lengths):.0%} of them targets"
+    share = "" if workload.head == "sequence-classification" else share  # a row has one
     return (
         f"{workload.data}, {workload.rows_used:,} of {plural(workload.rows_read, 'row')} drawn at "
-        f"random; {min(lengths)} to {max(lengths)} tokens (median {median(lengths):.0f}), "
-        f"{sum(workload.targets) / sum(lengths):.0%} of them targets; "
+        f"random; {min(lengths)} to {max(lengths)} tokens (median {median(lengths):.0f}){share}; "
         f"{workload.rows_truncated:,} cut at {workload.max_length} tokens, "
         f"{workload.rows_skipped - unwanted:,} passed over for having no target{others}"
     )

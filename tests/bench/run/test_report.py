@@ -24,7 +24,9 @@ from accum_bench.workloads.transformer import Transformer
 from tests import ROOT
 from tests.support.results import entry, write_results
 
-REPORTS = sorted(ROOT.glob("reports/*/results.jsonl"))
+REPORTS = sorted(
+    [*ROOT.glob("reports/*/results.jsonl"), *ROOT.glob("reports/training/*/results.jsonl")]
+)
 
 
 def failure(status, stage="timing"):
@@ -168,8 +170,25 @@ def test_the_lines_to_copy_train_a_model(strategy, precision):
     before = model(**collate(rows))["loss"]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     names = {"model": model, "optimizer": optimizer, "collate": collate, "loader": [rows] * 12}
-    exec(training_loop(row, SimpleNamespace(loss="causal_lm", max_length=4)), names)
+    exec(training_loop(row, SimpleNamespace(loss="causal_lm", head="", max_length=4)), names)
     assert model(**collate(rows))["loss"] < 0.9 * before
+
+
+def test_the_lines_for_another_head_give_the_full_batchs_step():
+    row = SimpleNamespace(strategy="fused", micro_batch=1, batch=2, ranks=1, precision="fp32")
+    row.sync_each, row.device = False, "cpu"
+
+    class Tagger(torch.nn.Embedding):
+        def forward(self, input_ids, labels, attention_mask):
+            logits = super().forward(input_ids).transpose(1, 2)
+            return SimpleNamespace(loss=torch.nn.functional.cross_entropy(logits, labels))
+
+    model, rows = Tagger(9, 9), [Row([1, 2, 3, 4], 1), Row([5, 6], 1)]
+    due = model.weight - torch.autograd.grad(model(**collate(rows)).loss, model.weight)[0]
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    names = {"model": model, "optimizer": optimizer, "collate": collate, "loader": [rows]}
+    exec(training_loop(row, SimpleNamespace(loss="sums", head="token-classification")), names)
+    torch.testing.assert_close(model.weight, due)
 
 
 def test_a_loss_within_the_noise_is_not_called_slower(tmp_path):

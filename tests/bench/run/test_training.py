@@ -137,6 +137,12 @@ def test_other_workloads(run, tmp_path, workload, exact, precision):
     assert table.training[1] == "no measurable difference"
 
 
+def test_another_head(run):
+    status, table, _ = run(model="t5", strategy=["naive", "fused"], optimizer="sgd", train=2)
+    assert status == 0
+    assert table.weight_distance[1] < 1e-3 < 0.05 < table.weight_distance[0]
+
+
 def test_resume_trains_only_what_is_left(run, tmp_path):
     options = {"strategy": ["naive", "token_normalized"], "seeds": 3}
     assert run(stop_at=("training", 1, 2), **options)[0] == 130
@@ -260,7 +266,7 @@ def test_what_came_out_is_said(tmp_path, gaps, words):
     in_short = training_in_short(store.load(tmp_path), summary)
     assert words in text
     assert ("no measurable difference" in in_short) == words.startswith("No measurable")
-    assert "from 3 to 2. Between seeds it varies by 0.10, and its weights by 50%" in text
+    assert "from 3.000 to 2.000. Between seeds it varies by 0.10, and its weights by 50%" in text
 
 
 def test_without_a_spread_or_a_reference_nothing_is_called_the_same(tmp_path):

@@ -98,7 +98,8 @@ def _about_the_training(results: Results) -> list[tuple[str, str]]:
             "Training",
             (f"{plan.workload}, batch {plan.batch}: " if len(plans) > 1 else "")
             + f"{describe_training(plan)}; each seed draws from {plan.windows * plan.batch:,} "
-            f"rows, and {len(plan.held_out):,} others are held out",
+            f"rows, and {len(plan.held_out):,} others are held out. The line on the data describes "
+            "only the rows that were checked and timed.",
         )
         for plan in plans
     ]

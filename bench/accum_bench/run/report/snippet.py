@@ -6,11 +6,14 @@ from typing import Any
 from accum_bench.catalogue import FULL_BATCH, GRAD_CACHED, TUNED, is_users_own
 from accum_bench.report.phrases import called
 from accum_bench.results.schema import Workload
+from accum_bench.workloads.head_names import objective_lines
 
 
 def training_loop(row: Any, workload: Workload) -> str:
     is_text, size = workload.loss == "causal_lm", row.micro_batch
-    names, objective = (["causal_lm"] if is_text else []), "causal_lm()"
+    has_rows = is_text or bool(workload.head)  # and not ready batches
+    names = ["causal_lm"] if is_text else ["Objective"] if workload.head else []
+    objective = "causal_lm()"
     strategy = called(row.strategy)
     if workload.loss == "whole_batch" and not is_users_own(row.strategy):
         strategy = GRAD_CACHED  # any other passes only where k is 1
@@ -22,8 +25,8 @@ def training_loop(row: Any, workload: Workload) -> str:
         own = f", rank=rank, ranks={row.ranks}" if row.ranks > 1 else ""
         window = f"{cut}(collate(rows), {size * workload.max_length}{own})"
     elif row.strategy == FULL_BATCH:
-        window = "[collate(rows)]" if is_text else "[batch]"
-    elif is_text:
+        window = "[collate(rows)]" if has_rows else "[batch]"
+    elif has_rows:
         window = f"[collate(rows[i : i + {size}]) for i in range(0, len(rows), {size})]"
     else:
         names.append("split")
@@ -46,20 +49,23 @@ def training_loop(row: Any, workload: Workload) -> str:
         share = f"the same {row.batch} examples" if row.strategy == TUNED else share
         share += f" on each of {row.ranks} ranks"
         comments.append(f"the model is in {row.parallel.upper()}")
-    if is_text:
+    if has_rows:
         comments.append("collate() pads to the longest row")
     elif workload.loss == "sums":
         comments.append("objective = Objective(summed_loss, count)")
     else:
         comments.append("objective = WholeBatchObjective(encode, loss)")
+    if row.device == "cuda" and not is_text:  # causal_lm() moves its batches itself
+        comments.append("the batches are on the GPU")
     return "\n".join(
         [
             *(["import torch"] if dtype else []),
             *([f"from accum_impls import {', '.join(sorted(names))}", ""] if names else []),
             *([f"objective = {objective}"] if is_text else []),
+            *(objective_lines(workload.head) if workload.head else []),
             *([f'scaler = torch.amp.GradScaler("{row.device}")'] if scaled else []),
             f"# {'; '.join(comments)}",
-            f"for {'rows' if is_text else 'batch'} in loader:  # {share}",
+            f"for {'rows' if has_rows else 'batch'} in loader:  # {share}",
             *(f"    {line}" for line in body),
         ]
     )

@@ -167,7 +167,7 @@ def _the_full_batch(reference: Reference) -> str:
         return f"{opening} diverged, so there is nothing to compare with. Lower --learning-rate."
     first, last = next(iter(reference.by_seed.values())).first_loss, fmean(reference.losses)
     text = f"{opening} takes the loss on {plural(len(plan.held_out), 'held-out row')} from "
-    text += f"{first:.4g} to {last:.4g}."
+    text += f"{first:#.4g} to {last:#.4g}."
     if len(reference.losses) > 1:
         text += f" Between seeds it varies by {_small(reference.loss_spread)}"
         apart = relative_error(reference.weight_spread)
