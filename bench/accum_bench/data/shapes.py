@@ -90,7 +90,7 @@ class Columns:
 
     @property
     def has_word_lines(self) -> bool:
-        """Whether plain text has a word and its tag on each line."""
+        """Whether a file may have a word and its tag on each line."""
         return False
 
     @cached_property

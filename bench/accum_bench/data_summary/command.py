@@ -97,6 +97,8 @@ def _print_reading(corpus: Corpus, tokenizer: Tokenizer, head: str, is_builtin: 
         print(f"  tokenizer: {tokenizer.name}")
     for remark in corpus.remarks(tokenizer.unused):
         print(f"  {remark}")
+    if head not in CLASSIFIERS and "label" in unused:
+        print(f"  To read label as the class, add --head {SEQUENCE}.")
     largest, place = found.largest_id
     if largest >= tokenizer.size and not is_builtin:
         print(f"  {place}: the id {largest} is past the tokenizer's {tokenizer.size:,} ids.")

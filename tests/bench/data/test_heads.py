@@ -92,6 +92,9 @@ def test_the_columns_of_a_classification_file(read, name, content, named, texts)
         ("a.csv", "words,labels\n\"['Ada' \"\"'s\"\"\n '#']\",['B' 'O' 'O']\n"),
         ("a.tsv", "tokens\ttags\nAda 's #\tB O O\n"),
         ("a.txt", "-DOCSTART- -X- -X- O\n\nAda NNP B-NP B\n's POS I-NP O\n# # O O\n\n"),
+        ("a.tsv", '"word"\t"tag"\n"Ada"\t"B"\n"\'s"\t"O"\n"#"\t"O"\n'),
+        ("a.csv", "sentence_id,words,labels\n7,Ada,B\n7,'s,O\n7,#,O\n"),
+        ("a.csv", "Sentence #,Word,POS,Tag\nSentence: 1,Ada,N,B\n,'s,P,O\n,#,S,O\n"),
         ("a.tsv", "# id = 1\nAda\tB\n's\tO\n#\tO"),
         (
             "a.conllu",
@@ -110,6 +113,11 @@ def test_the_columns_of_a_classification_file(read, name, content, named, texts)
 def test_tagged_words(read, name, content):
     (item,), classes = read(TOKEN, name, content)
     assert (item.texts, [*map(classes.id_of, item.labels)]) == (("Ada", "'s", "#"), [0, 1, 1])
+
+
+def test_a_table_of_words_is_cut_where_the_sentence_changes(read):
+    items, _ = read(TOKEN, "a.csv", "sentence_id,word,tag\n0,a,O\n0,b,O\n1,c,O\n,d,O\n2,e,O")
+    assert [item.texts for item in items] == [("a", "b"), ("c", "d"), ("e",)]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +164,9 @@ def test_masks_are_berts_and_the_same_every_time(read):
         (SEQUENCE, "a.csv", "text,label\na,-1\nb,", {}, "No row of a.csv has a label"),
         (SEQUENCE, "a.csv", "text,label\na,0.5\nb,good", {}, "line 2 has the number.*line 3"),
         (SEQUENCE, "a.jsonl", lines({"text": "a", "label": {"a": 1}}), {}, "line 1.*holds a dict"),
+        (SEQUENCE, "a.csv", "text,label\na,0\nb,#REF!\nc,1", {}, "line 3 has the name '#ref!'"),
+        (TOKEN, "a.csv", "word,tag\na,O\nb,O", {}, "line 2.*sentence_id"),
+        (TOKEN, "a.txt", "My tagged words\n\na O", {}, "line 3: 2 columns, where.*3"),
         (TOKEN, "a.csv", "tokens,tags\na b,O", {}, "line 2: 2 in 'tokens', but 1 in 'tags'"),
         (TOKEN, "a.csv", "tokens,tags\na b,[0 ... 1]", {}, "cut short"),
         (TOKEN, "a.txt", "This is only some plain text", {}, "line 1.*a word and, last, its tag"),
@@ -172,6 +183,6 @@ def test_the_data_command_counts_the_classes(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("id,text,label\n1,a,no\n2,bc,yes\n3,d,no\n4,e,\n5,,no\n")
     describe_file(tmp_path / "a.csv", {}, tmp_path / "a.json", SEQUENCE)
     answer = json.loads((tmp_path / "a.json").read_text())
-    assert (answer["classes"], answer["unused_columns"]) == ({"no": 3, "yes": 1}, ["id"])
+    assert (answer["classes"], answer["unused_columns"]) == ({"no": 2, "yes": 1}, ["id"])
     assert (answer["supervised_tokens"], answer["rows_skipped"]) == (3, 2)
     assert "text as the input; label is the target" in capsys.readouterr().out

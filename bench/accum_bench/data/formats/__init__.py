@@ -11,7 +11,7 @@ from accum_bench.data.formats.arrow import arrow_rows
 from accum_bench.data.formats.delimited import TITLE_LINES, delimited_rows
 from accum_bench.data.formats.json_values import json_rows
 from accum_bench.data.formats.source import BrokenFileError, lines_of, open_bytes, text_of
-from accum_bench.data.formats.word_lines import sentences
+from accum_bench.data.formats.word_lines import is_one_word, joined_words, sentences
 from accum_bench.data.shapes import Columns
 from accum_bench.data.values import Fields
 from accum_bench.errors import InputError
@@ -53,7 +53,8 @@ def rows_of(path: Path, columns: Columns) -> Iterator[tuple[str, Fields]]:
     try:
         kind = format_of(path)
         unit = "row" if kind in _BINARY else "line"
-        for number, fields in _rows(path, kind, columns):
+        rows = _rows(path, kind, columns)
+        for number, fields in joined_words(rows, columns) if columns.has_word_lines else rows:
             yield f"{path}, {unit} {number}", fields
     except BrokenFileError as error:
         place = f", {unit} {error.line}" if error.line else ""
@@ -97,19 +98,23 @@ def _rows(path: Path, kind: str, columns: Columns) -> Iterator[tuple[int, Fields
     with text_of(path) as text:
         if kind == "JSON":
             yield from json_rows(text, columns)
-        elif kind == "CoNLL" or (columns.has_word_lines and not _has_header(path, kind, columns)):
-            yield from sentences(lines_of(text))
+        elif _is_conll(path, kind, columns):
+            yield from sentences(lines_of(text), columns)
         elif kind == "text":
             yield from _plain_rows(lines_of(text), columns)
         else:
             yield from delimited_rows(lines_of(text), "\t" if kind == "TSV" else ",", columns)
 
 
-def _has_header(path: Path, kind: str, columns: Columns) -> bool:
-    """Tagged words are also saved as .txt and .tsv, with no header."""
+def _is_conll(path: Path, kind: str, columns: Columns) -> bool:
+    """Tagged words are also saved as .txt and .tsv, with no header or one for two columns."""
+    if kind == "CSV" or not columns.has_word_lines or columns.are_named or columns.label:
+        return kind == "CoNLL"
     with text_of(path) as text:
-        top = (line.split("\t") for _, line in islice(lines_of(text), TITLE_LINES))
-        return kind == "CSV" or any(columns.fit(c.strip('"\n') for c in cells) for cells in top)
+        top = [line.replace('"', "").split("\t") for _, line in islice(lines_of(text), TITLE_LINES)]
+    if (start := next((n for n, cells in enumerate(top) if columns.fit(cells)), None)) is None:
+        return True
+    return len(top[start]) == 2 and all(is_one_word(cells[0]) for cells in top[start:])
 
 
 def _plain_rows(lines: Iterator[tuple[int, str]], columns: Columns) -> Iterator[tuple[int, Fields]]:

@@ -25,8 +25,19 @@ _LABELS = (
     *("label", "labels", "class", "category", "target", "sentiment", "intent", "gold_label"),
     *("label_text", "score"),
 )
-_WORDS = ("tokens", "words")
-_TAGS = ("ner_tags", "tags", "labels", "label", "ner", "pos_tags", "upos", "chunk_tags")
+_WORDS = ("tokens", "words", "token", "word")
+_TAGS = (
+    "ner_tags",
+    "tags",
+    "labels",
+    "label",
+    "ner",
+    "ner_tag",
+    "tag",
+    "pos_tags",
+    "upos",
+    "chunk_tags",
+)
 _SOURCES_AND_TARGETS = (
     *(("source", "target"), ("src", "tgt"), ("input_text", "target_text"), ("inputs", "targets")),
     *(("source_text", "target_text"), ("input", "target"), ("article", "highlights")),
@@ -63,7 +74,7 @@ class HeadColumns(Columns):
 
     @property
     def has_word_lines(self) -> bool:
-        return self.head == TOKEN and not (self.are_named or self.label)
+        return self.head == TOKEN
 
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:

@@ -49,7 +49,8 @@ def items_of(
         item = Item(words, _tags(row[last], last, len(words), inputs[0], place, census))
     else:
         texts = tuple(text_in(row[name], name) for name in inputs)
-        item = Item(texts, _labels(row[last], last, place, census))
+        has_text = any(map(str.strip, texts))  # a row of totals or units has none
+        item = Item(texts, _labels(row[last], last, place, census) if has_text else None)
     yield shape, item
 
 

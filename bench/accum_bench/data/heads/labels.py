@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,7 +28,8 @@ def label_in(value: Any, name: str) -> Label | None:
         return int(value)
     if isinstance(value, float) and math.isinf(value):
         raise ValueError(f"the field {name!r} holds {value}, which is no label.")
-    word = text_in(value, name).strip().casefold().replace("\N{MINUS SIGN}", "-")
+    word = unicodedata.normalize("NFKC", text_in(value, name))
+    word = word.strip().casefold().replace("\N{MINUS SIGN}", "-")
     if word in ("true", "false"):
         return int(word == "true")
     if not _NUMBER.fullmatch(word):
@@ -103,6 +105,13 @@ def classes_of(census: Census, known: Mapping[str, int], name: str) -> Classes:
         raise InputError(
             f"The labels are neither all classes nor all numbers: {census.first_fraction}, and "
             f"{census.first_name}."
+        )
+    counts = census.counts.items()
+    names = [rows for label, rows in counts if isinstance(label, str) and label not in _NO_NUMBER]
+    numbered = sum(rows for label, rows in counts if isinstance(label, int))
+    if names and sum(names) == len(names) < numbered:
+        raise InputError(
+            f"{census.first_name}, but nearly all labels are numbers. Mend it, or leave it empty."
         )
     size = max(census.list_lengths, default=1)
     if size > 1 and census.list_lengths == {size} and census.counts.keys() <= {0, 1}:
