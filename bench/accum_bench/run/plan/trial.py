@@ -4,10 +4,12 @@ import importlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from accum_bench.data.rows import Row
@@ -123,6 +125,9 @@ class _Trial:
     def _batch(self, rows: list[Any]) -> Any:
         return placed(self.work.collate(rows), _CPU, "fp64")
 
+    def _collate(self, items: list[dict[str, int]]) -> Any:
+        return self._batch([self.rows[each["number"]] for each in items])
+
     @torch.no_grad()
     def _returns_its_loss(self) -> bool:
         if not isinstance(batch := self._batch(self.rows), Mapping):
@@ -139,9 +144,7 @@ class _Trial:
         """The gradient that the framework hands to the optimizer."""
         model, options, gradients = self.twin, {}, []
         if framework == TRAINER:  # it looks at the model's class and signature, and at the labels
-            options["data_collator"] = lambda own: self._batch(
-                [self.rows[each["number"]] for each in own]
-            )
+            options["kind"] = partial(transformers.Trainer, data_collator=self._collate)
         else:
             model = _MeanLoss(self.work, self.twin, self.rows)
         if self.setting.attribute:
