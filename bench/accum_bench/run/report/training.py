@@ -197,7 +197,9 @@ def _outcomes(rows: pd.DataFrame, kind: str, reference: Reference) -> Iterator[s
         if high - low > _ROUNDING * abs(fmean(reference.losses)):
             intervals = "95% interval" if len(own) == 1 else "95% intervals within"
             text += f" ({intervals} {_small(low, '+')} to {_small(high, '+')})"
-        if outcome != SAME and reference.loss_spread > 0:
+        if outcome == "unclear" and reference.loss_spread > 0:
+            text += ". Single seeds differ by more than the spread, but they disagree"
+        elif outcome != SAME and reference.loss_spread > 0:
             times = [number(each) for each in sorted(own.loss_gap.abs() / reference.loss_spread)]
             text += f", which is {span(times)} times the spread between seeds"
         if distances := [relative_error(each) for each in sorted(own.weight_distance.dropna())]:
