@@ -11,6 +11,7 @@ from accum_impls._core.oom import with_oom_backoff
 from accum_impls._core.stream import Stream
 from accum_impls._lm import causal_lm
 from accum_impls._objective import Objective, WholeBatchObjective, WindowResult
+from accum_impls._trainers import make_exact
 from accum_impls.strategies.fused import fused
 from accum_impls.strategies.grad_cached import grad_cached
 from accum_impls.strategies.loss_scaled import loss_scaled
@@ -30,6 +31,7 @@ __all__ = [
     "fused",
     "grad_cached",
     "loss_scaled",
+    "make_exact",
     "naive",
     "no_sync",
     "pack",

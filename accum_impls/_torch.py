@@ -101,6 +101,19 @@ def has_saved_hooks(node: Node, name: str) -> bool:
     return getattr(node, f"_raw_saved_{name}").unpack_hook is not None
 
 
+def has_its_saved_tensors(node: Node) -> bool:
+    """False where sharding has freed one, or a hook has taken it away."""
+    for name in (each.removeprefix("_raw") for each in dir(node) if each.startswith("_raw_saved")):
+        raw = getattr(node, f"_raw{name}")
+        if any(each.unpack_hook for each in (raw if isinstance(raw, tuple) else (raw,))):
+            return False
+        for each in tree_leaves(getattr(node, name)):
+            is_plain = type(each) in (Tensor, nn.Parameter) and not each.is_sparse
+            if each is not None and not (is_plain and each.untyped_storage().size()):
+                return False
+    return True
+
+
 def replace_saved(node: Node, name: str, make: Callable[[], Tensor]) -> None:
     """The node lets go of that tensor, and calls `make` whenever it needs it."""
     getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: None, lambda _: make())

@@ -77,6 +77,7 @@ from accum_impls.verify._signatures import (
     takes_scaler,
 )
 from accum_impls.verify._sketch import BUCKETS, sketch
+from accum_impls.verify._survival import surviving_error
 from accum_impls.verify._verdict import percent, verdict_of
 
 __all__ = [
@@ -158,6 +159,7 @@ __all__ = [
     "search",
     "sketch",
     "sums_in",
+    "surviving_error",
     "switch_off_dropout",
     "table",
     "take_rows",

@@ -18,10 +18,11 @@ from accum_impls._lm import opaque_loss, padding, shortcuts
 from accum_impls._lm.additivity import additivity_of
 from accum_impls._lm.compiled_head import head_may_run_outside, with_the_head_outside
 from accum_impls._lm.forward import TARGETS, Output, with_all_logits, with_chunked_head
-from accum_impls._lm.labels import count_targets, labels_of
+from accum_impls._lm.labels import count_targets, labels_of, next_tokens
 from accum_impls._lm.model_io import accepts, cache_switch, head_of, to_device, without_labels
 from accum_impls._lm.own_loss import ACCEPT, STATED_COUNT, OwnLoss
 from accum_impls._lm.packed_inputs import in_few_shapes, keeping_rows_apart
+from accum_impls._lm.predictions import note_predictions
 from accum_impls._lm.row_attention import kernels_for
 from accum_impls._lm.traits import Traits
 from accum_impls._loss_graph.reductions import terms_of
@@ -97,6 +98,8 @@ class _Passes:
             self._traits.stop_packing("has changed its loss since the trial")
             del output, terms
             return self.summed_loss(given)
+        if output.logits is not None and not output.entropies:
+            note_predictions(output.logits, next_tokens(batch))
         additivity = partial(self._traits.tried, additivity_of, inputs)
         return self._own.as_a_sum(output, terms, batch, by_trial, additivity)
 

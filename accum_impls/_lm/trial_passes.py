@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from accum_impls._core.model_state import Attributes, RandomState
 from accum_impls._lm.labels import labels_of
+from accum_impls._lm.predictions import Predictions
 from accum_impls._objective import IGNORE_INDEX
 from accum_impls._torch import uncompiled
 
@@ -32,7 +33,8 @@ class Answers:
 
     def to(self, question: Any, trial: Callable[[], Answer]) -> Answer:
         if question not in self._known:
-            self._known[question] = trial()
+            with Predictions():  # so that a trial's are not counted
+                self._known[question] = trial()
         return self._known[question]
 
     def change(self, question: Any, answer: Any) -> None:

@@ -15,7 +15,10 @@ _UNCHANGED = (
     *("UnsafeView", "Unsqueeze", "View"),
 )
 # These hand each of their inputs on, under the same number.
-_WRAPPERS = ("_DDPSink", "BackwardHookFunction", "RegisterPreBackwardFunction")
+_WRAPPERS = (
+    *("_DDPSink", "BackwardHookFunction", "RegisterPreBackwardFunction"),
+    *("RegisterPostBackwardFunction", "PreBackwardFunctionForModule", "PostBackwardFunctionModule"),
+)
 _PRODUCTS = ("Mm", "Addmm", "Bmm", "Mv", "Convolution", "Linear")
 _LINEAR = ("Div", "Index", "MaskedFill", "Mean", "Mul", "Neg", "Slice", "Sum", "Where")
 _SELECTIONS = ("Index", "IndexSelect", "MaskedSelect")
@@ -50,6 +53,10 @@ class Term:
 def kind_of(node: Node) -> str:
     """Such as "Mul" for a MulBackward0."""
     return node.name().rpartition("Backward")[0]
+
+
+def is_wrapper(node: Node) -> bool:
+    return kind_of(node) in _WRAPPERS
 
 
 def terms_of(loss: Tensor, is_whole: Callable[[Node], bool] | None = None) -> list[Term]:
