@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+MAKE_EXACT = "make_exact"
+
 
 class Framework(NamedTuple):
     title: str
@@ -14,14 +16,11 @@ class Framework(NamedTuple):
 
 FRAMEWORKS = {
     "transformers": Framework(
-        "Trainer",
-        "transformers",
-        ("shifted_count", "summed_loss", "split_in_trainer"),
-        retries=True,
+        "Trainer", "transformers", (MAKE_EXACT, "split_in_trainer"), retries=True
     ),
-    "trl": Framework("TRL", "trl", ("shifted_count",), only_head="causal-lm", retries=True),
-    "accelerate": Framework("Accelerate", "accelerate", ("split_in_accelerate",), retries=True),
-    "lightning": Framework("Lightning", "lightning", ("split_in_lightning",)),
+    "trl": Framework("TRL", "trl", (MAKE_EXACT,), only_head="causal-lm", retries=True),
+    "accelerate": Framework("Accelerate", "accelerate", (MAKE_EXACT,), retries=True),
+    "lightning": Framework("Lightning", "lightning", (MAKE_EXACT,)),
     "ignite": Framework("Ignite", "pytorch-ignite", ("split_in_ignite",)),
     "deepspeed": Framework(
         "DeepSpeed",

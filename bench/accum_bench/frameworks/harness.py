@@ -88,6 +88,7 @@ class Run:
     micro_batch: int = MICRO_BATCH
     k: int = K
     epochs: int = 1
+    before_training: Callable[[Any], Any] = lambda trainer: None
 
 
 def loader_of(run: Run) -> DataLoader[Batch]:

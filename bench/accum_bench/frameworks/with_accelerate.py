@@ -4,13 +4,10 @@ from torch.utils.data import DataLoader
 from accum_bench.frameworks.harness import Batch, Run, weights_of
 
 
-def start(k: int) -> Accelerator:
-    unused = DistributedDataParallelKwargs(find_unused_parameters=True)
-    return Accelerator(gradient_accumulation_steps=k, cpu=True, kwargs_handlers=[unused])
-
-
 def train(run: Run, retry: bool = False) -> Batch:
-    accelerator = start(run.k)
+    unused = DistributedDataParallelKwargs(find_unused_parameters=True)
+    accelerator = Accelerator(gradient_accumulation_steps=run.k, cpu=True, kwargs_handlers=[unused])
+    run.before_training(accelerator)
 
     def loop(micro_batch: int) -> None:
         accelerator.free_memory()

@@ -17,7 +17,7 @@ class Module(lightning.LightningModule):
         return self.witness
 
 
-def train(run: Run, kind: type[Module] = Module) -> Batch:
+def train(run: Run) -> Batch:
     trainer = lightning.Trainer(
         accumulate_grad_batches=run.k,
         max_epochs=run.epochs,
@@ -27,5 +27,6 @@ def train(run: Run, kind: type[Module] = Module) -> Batch:
         use_distributed_sampler=False,  # its own is the same, but shuffles
         barebones=True,
     )
-    trainer.fit(kind(run), loader_of(run))
+    run.before_training(trainer)
+    trainer.fit(Module(run), loader_of(run))
     return weights_of(run.model)

@@ -39,5 +39,6 @@ def train(run: Run, retry: bool = False) -> Batch:
         optimizers=(run.optimizer, None),
     )
     trainer._get_train_sampler = lambda *_: None  # rows in order; old versions have no option
+    run.before_training(trainer)
     trainer.train()
     return weights_of(run.model)

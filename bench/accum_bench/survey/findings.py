@@ -36,8 +36,27 @@ def answer(header: Header, frame: pd.DataFrame) -> Answer:
         winner=None,
         headline=headline,
         code=None,
-        findings=[f"{entrants(titles)}: {text}" for (_, text), titles in alike.items()],
+        findings=[
+            *_of_make_exact(frame[frame.exact_verdict != ""]),
+            *(f"{entrants(titles)}: {text}" for (_, text), titles in alike.items()),
+        ],
     )
+
+
+def _of_make_exact(rows: pd.DataFrame) -> Iterator[str]:
+    if rows.empty:
+        return
+    passed, was_wrong = rows.exact_verdict == "pass", rows.verdict == "fail"
+    text = (
+        f"With accum_impls.make_exact(trainer), {(passed & was_wrong).sum():,} of "
+        f"{plural(was_wrong.sum(), 'wrong cell')} and {(passed & ~was_wrong).sum():,} of the "
+        f"{(~was_wrong).sum():,} others equal the full batch in {entrants(rows.title)}."
+    )
+    for note, own in rows[rows.exact_verdict == "refused"].groupby("exact_note", sort=False):
+        text += f" It refuses {_names(list(own.model.unique()))}: {note}"
+    if (wrong := rows[rows.exact_verdict == "fail"]).size:
+        text += f" It is wrong for {_names(list(wrong.model.unique()))}."
+    yield text
 
 
 def entrants(titles: Iterable[str]) -> str:

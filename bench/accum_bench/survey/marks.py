@@ -18,6 +18,7 @@ MARKS = {
     "short_window": Mark("S", "#F0E442", "black", "short_window"),
     "batch_coupled": Mark("B", "#56B4E9", "black", "batch_coupled: rows interact"),
     "fail": Mark("X", "#000000", "white", "another fault"),
+    "refused": Mark("R", "#0072B2", "white", "refused by make_exact, with the cause"),
     "inconclusive": Mark("?", "#999999", "black", "inconclusive"),
     "crash": Mark("!", "#555555", "white", "crashed or timed out"),
     "none": Mark("–", "#eeeeee", "#555555", "not run"),

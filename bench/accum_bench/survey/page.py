@@ -8,7 +8,7 @@ import pandas as pd
 
 from accum_bench.report import own_files
 from accum_bench.report.answer import Report
-from accum_bench.report.phrases import describe_hardware, plural, relative_error
+from accum_bench.report.phrases import describe_hardware, plural, relative_error, span
 from accum_bench.report.renderer import render
 from accum_bench.report.table import write_csv
 from accum_bench.survey import catalogue, records
@@ -23,7 +23,8 @@ _METHOD = (
     "Each framework trains a tiny model in fp32 on a CPU, with micro-batches of 2 rows and k = 4, "
     "and without dropout or clipping. The gradient that reaches its optimizer is held against the "
     "model's own loss on the whole window in float64. Errors are relative L2 distances, and their "
-    "size depends on the data. A router's balance loss is turned on."
+    "size depends on the data. A router's balance loss is turned on. Clipping and Adam take out "
+    "a factor on the whole gradient, so what survives them is the error at equal lengths."
 )
 _OTHER_SCRIPTS = "accum-bench report writes one into scripts/ for every framework and model."
 _ACCOUNTS = [
@@ -109,6 +110,7 @@ def _blocks(survey: records.Survey, frame: pd.DataFrame) -> dict[tuple[int, int]
                 "worst": worst if row.verdict == "fail" and row.worst_parameter else "",
                 "workaround": row.workaround,
                 "mended": relative_error(row.workaround_error),
+                "exact": f"{row.exact_verdict} {relative_error(row.exact_error)}".strip(),
                 "note": row.note,
             }
         )
@@ -121,8 +123,17 @@ def _blocks(survey: records.Survey, frame: pd.DataFrame) -> dict[tuple[int, int]
 def _causes(frame: pd.DataFrame) -> list[list[str]]:
     groups = frame[frame.verdict == "fail"].groupby(["cause", "standing", "why"], sort=False)
     return [
-        [cause, entrants(rows.title), standing, f"{rows.note.iloc[0]} {why}"]
+        [cause, entrants(rows.title), standing, *_sizes(rows), f"{rows.note.iloc[0]} {why}"]
         for (cause, standing, why), rows in groups
+    ]
+
+
+def _sizes(rows: pd.DataFrame) -> list[str]:
+    """Of the error, and of what survives clipping and Adam."""
+    columns = (sorted(rows[name].dropna()) for name in ("grad_error", "surviving_error"))
+    return [
+        span([relative_error(size) if size else "none" for size in sizes]) if sizes else ""
+        for sizes in columns
     ]
 
 

@@ -92,6 +92,7 @@ class Cell(Frozen):
     cause: str | None = None
     explanation: str = ""
     error: float | None = None
+    surviving_error: float | None = None
     tolerance_used: float | None = None
     worst_parameter: str | None = None
     worst_error: float | None = None
@@ -101,6 +102,10 @@ class Cell(Frozen):
     effective_batch: int | None = None
     workaround: str | None = None
     workaround_error: float | None = None
+    # With make_exact, where that applies.
+    exact_verdict: Literal["pass", "fail", "refused"] | None = None
+    exact_error: float | None = None
+    exact_note: str = ""
 
 
 class TinyModel(Frozen):

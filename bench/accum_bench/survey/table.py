@@ -13,7 +13,7 @@ CSV_COLUMNS = [
     *["framework", "version", "variant", "model", "head", "scenario", "ranks", "status", "verdict"],
     *["cause", "standing", "grad_error", "worst_parameter", "worst_error", "rows_dropped"],
     *["rows_repeated", "rows_carried", "workaround", "workaround_verdict", "workaround_error"],
-    *["script", "note"],
+    *["script", "note", "exact_verdict", "exact_error", "exact_note", "surviving_error"],
 ]
 NOT_INSTALLED = "not installed"
 
@@ -23,10 +23,18 @@ def table_of(survey: Survey) -> pd.DataFrame:
     rows = [_row(survey, task) for task in survey.header.cells()]
     frame = pd.DataFrame(rows, columns=[*CSV_COLUMNS, "task", "title", "why"])
     texts = ["verdict", "cause", "standing", "worst_parameter", "workaround", "script", "why"]
+    texts += ["exact_verdict", "exact_note"]
     frame[texts] = frame[texts].astype(object).fillna("")
     counts = dict.fromkeys(["rows_dropped", "rows_repeated", "rows_carried"], "Int64")
-    errors = dict.fromkeys(["grad_error", "worst_error", "workaround_error"], float)
+    errors = dict.fromkeys(["grad_error", "worst_error", "workaround_error", "exact_error"], float)
+    errors["surviving_error"] = float
     return frame.astype(counts | errors)
+
+
+def with_make_exact(frame: pd.DataFrame) -> pd.DataFrame:
+    """The cells that were run again with it, as they then came out."""
+    rows = frame[frame.exact_verdict != ""]
+    return rows.assign(verdict=rows.exact_verdict, cause="")
 
 
 def outcome(survey: Survey, frame: pd.DataFrame) -> tuple[ExitStatus, str]:
@@ -111,4 +119,8 @@ def _row(survey: Survey, task: Task) -> dict[str, object]:
         "workaround_verdict": "pass" if cell.workaround else "",
         "workaround_error": cell.workaround_error,
         "note": cell.explanation,
+        "surviving_error": cell.surviving_error,
+        "exact_verdict": cell.exact_verdict,
+        "exact_error": cell.exact_error,
+        "exact_note": cell.exact_note,
     }

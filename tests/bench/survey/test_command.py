@@ -33,7 +33,8 @@ def test_trainer_and_its_stand_alone_script(tmp_path):
         *["", "miscounted_denominator", "not_divided", "not_divided", "batch_coupled"]
     ]
     assert list(rows.grad_error[:4]) == pytest.approx([0, 1 / 12, 3, 3], abs=1e-5)
-    assert list(rows.workaround[1:4]) == ["shifted_count", "summed_loss", "summed_loss"]
+    assert list(rows.workaround[1:4]) == ["make_exact"] * 3
+    assert list(rows.exact_verdict) == [*["pass"] * 4, "refused"]
     assert "16 × 2" in (page := (tmp_path / "out/README.md").read_text("utf-8"))
     assert "a step has 8 rows of the 32" in page
 

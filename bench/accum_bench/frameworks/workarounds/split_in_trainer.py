@@ -1,6 +1,7 @@
 """Set the batch size to a whole window and gradient_accumulation_steps to 1, and split it here.
 
-On several ranks, Trainer still fills a short last window with other rows.
+It is for transformers 4, which make_exact refuses. On several ranks, Trainer still fills a short
+last window with other rows.
 """
 
 from collections.abc import Callable

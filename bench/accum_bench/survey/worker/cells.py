@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 
-from accum_bench.frameworks.catalogue import FRAMEWORKS
+from accum_bench.frameworks.catalogue import FRAMEWORKS, MAKE_EXACT
 from accum_bench.frameworks.harness import MICRO_BATCH, RANKS, Batch, K, make_rows
 from accum_bench.survey import catalogue
 from accum_bench.survey.worker.observation import Driver, FrameworkError, observe, rows_in
@@ -37,7 +38,18 @@ class Cell:
         if not is_usable_in_fp32(self._answer.baseline.relative):
             return _inconclusive("poor_baseline", "Its full batch in fp32 is far from float64.")
         found = self._judge()
-        return found | (self._work_around() if found["verdict"] == "fail" else {})
+        names = FRAMEWORKS[self._framework].workarounds
+        if MAKE_EXACT in names and _has_transformers_5():
+            exact = self._with(MAKE_EXACT)  # also where it was right, which has to stay so
+            found |= {f"exact_{name}": value for name, value in exact.items()}
+            tried = {MAKE_EXACT: exact}
+        else:
+            wanted = names if found["verdict"] == "fail" else ()
+            tried = {name: self._with(name) for name in wanted if name != MAKE_EXACT}
+        for name, again in tried.items():
+            if (found["verdict"], again["verdict"]) == ("fail", "pass"):
+                found |= {"workaround": name, "workaround_error": again["error"]}
+        return found
 
     def _judge(self) -> Fields:
         seen = observe(self._train, self._reference.model, self._rows, self._step)
@@ -85,24 +97,24 @@ class Cell:
             "dropped": len(self._due) - carried,
         }
 
-    def _work_around(self) -> Fields:
-        """The first that passes the same check, on the same rows."""
-        for name in FRAMEWORKS[self._framework].workarounds:
-            if name == "shifted_count" and not self._reference.shifts:
-                continue
-            module = importlib.import_module(f"accum_bench.frameworks.workarounds.{name}")
-            mended = partial(
-                module.train, count=self._reference.count, driver=self._train, **self._options
-            )
-            try:
-                seen = observe(mended, self._reference.model, self._rows, self._step)
-            except FrameworkError:  # not made for this version or this model
-                continue
-            if seen.gradients and rows_in(*seen.steps) == Counter(range(len(self._rows))):
-                again = measure(seen.gradients, self._answer)
-                if again["verdict"] == "pass":
-                    return {"workaround": name, "workaround_error": again["error"]}
-        return {}
+    def _with(self, workaround: str) -> Fields:
+        """The same check on the same rows."""
+        module = importlib.import_module(f"accum_bench.frameworks.workarounds.{workaround}")
+        mended = partial(
+            module.train, count=self._reference.count, driver=self._train, **self._options
+        )
+        try:
+            seen = observe(mended, self._reference.model, self._rows, self._step)
+        except FrameworkError as error:
+            return {"verdict": "refused" if error.is_a_refusal else "fail", "note": str(error)}
+        if not seen.gradients or rows_in(*seen.steps) != Counter(range(len(self._rows))):
+            return {"verdict": "fail", "note": "It did not step once on each row."}
+        again = measure(seen.gradients, self._answer)
+        return {"verdict": again["verdict"], "error": again["error"]}
+
+
+def _has_transformers_5() -> bool:
+    return int(transformers.__version__.partition(".")[0]) >= 5
 
 
 def driver_of(framework: str, options: Fields) -> Driver:

@@ -1,11 +1,13 @@
 """Runs a framework, and gathers what every rank saw."""
 
 import copy
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ Window = list[list[list[int]]]  # for each rank and micro-batch, the numbers of 
 
 class FrameworkError(Exception):
     """All ranks raise it together, so they can go on to the next cell."""
+
+    is_a_refusal = False  # by make_exact
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,15 @@ def observe(
         weights = driver(Run(model, witness, rows, **sizes))
         own = [[_numbers(each, rows) for each in window] for window in witness.windows], weights
     except Exception as error:
-        own = quote(error)
+        own, frames = FrameworkError(quote(error)), traceback.extract_tb(error.__traceback__)
+        if type(error) is ValueError and "_trainers" in Path(frames[-1].filename).parts:
+            own = FrameworkError(error.args[0])
+            own.is_a_refusal = True
     gathered = [own] * RANKS
     if RANKS > 1:
         dist.all_gather_object(gathered, own, group=side_group())
-    if errors := [each for each in gathered if isinstance(each, str)]:
-        raise FrameworkError(errors[0])
+    if errors := [each for each in gathered if isinstance(each, FrameworkError)]:
+        raise errors[0]
     *steps, left_over = map(list, zip(*(each[0] for each in gathered), strict=True))
     gradients = [each[1] for each in gathered] if 0 < judged_step <= len(steps) else []
     return Observation(steps, left_over, gradients)

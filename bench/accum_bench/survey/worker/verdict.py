@@ -14,6 +14,7 @@ from accum_impls.bench_api import (
     Finding,
     Sample,
     combine,
+    compare,
     distance,
     is_reweighted,
     judge_in_fp32,
@@ -23,6 +24,7 @@ from accum_impls.bench_api import (
     right_weights,
     same,
     sketch,
+    surviving_error,
     tolerance_used,
     with_fixed_k,
 )
@@ -44,11 +46,13 @@ def measure(gradients: list[Batch], answer: Answer) -> dict[str, Any]:
         for name, right in answer.gradient.items()
         if right.norm() > 1e-4 * worst.oracle_norm
     }
+    angles: list[Any] = [compare(each, answer.gradient).angle for each in gradients]
     parameter = max(errors, key=errors.__getitem__)
     ruling = judge_in_fp32(worst.relative, used, answer.baseline.relative, has_pattern=None)
     return {
         "verdict": "pass" if ruling == "pass" else "fail",
         "error": worst.relative,
+        "surviving_error": None if None in angles else surviving_error(max(angles)),
         "tolerance_used": used,
         "worst_parameter": parameter,
         "worst_error": errors[parameter],
