@@ -10,6 +10,7 @@ from accum_bench.data.rows import Row
 from accum_bench.suites.suite import BuiltinModel, load_suite
 from accum_bench.workloads.transformer import Transformer
 from tests import ROOT
+from tests.support.trainers import new_accelerator_state
 
 PAGES = [
     *sorted(ROOT.glob("*.md")),
@@ -27,14 +28,40 @@ def blocks(language):
     ]
 
 
+def parts_of_a_framework(model, optimizer, batch):
+    lightning, transformers = map(pytest.importorskip, ("lightning", "transformers"))
+    new_accelerator_state()
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch):
+            return model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return optimizer
+
+    rows = [{name: each[row] for name, each in batch.items()} for row in range(6)] * 20
+    settings = {"learning_rate": 0.01, "gradient_accumulation_steps": 2, "save_strategy": "no"}
+    args = transformers.TrainingArguments(**settings, dataloader_pin_memory=False)
+    loader = torch.utils.data.DataLoader(rows, 6)
+    return {"args": args, "dataset": rows, "module": Module(), "loader": loader}
+
+
 @pytest.mark.parametrize("code", blocks("python"))
-def test_an_example_trains_a_model_or_passes_its_check(code):
+def test_an_example_trains_a_model_or_passes_its_check(code, tmp_path, monkeypatch):
     model = Transformer(BuiltinModel(vocabulary=9, width=8, mlp_width=8, layers=1, heads=2))
     batch = collate([Row([1, 2, 3, 4], 1), Row([5, 6], 1), Row([7, 8, 1], 2)] * 2)
     before = model(**batch)["loss"]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     names = {"model": model, "optimizer": optimizer, "loader": [batch] * 20, "device": "cpu"}
+    if "make_exact" in code:
+        monkeypatch.chdir(tmp_path)
+        names |= parts_of_a_framework(model, optimizer, batch)
     exec(code, names)
+    model.cpu()
     assert names.get("verdict") or model(**batch)["loss"] < 0.9 * before
 
 

@@ -66,7 +66,7 @@ def test_the_lightning_module_passes_an_audit_on_two_ranks_with_a_short_window(t
     pytest.importorskip("lightning")
     command = [sys.executable, "-m", "accum_bench", "audit", "--batch=16", "--micro-batch=2"]
     command += ["--ranks=2", "--", "env", "CUDA_VISIBLE_DEVICES=", sys.executable]
-    command += [EXAMPLES / "lightning_stream.py", "{micro_batch}", "{accum_steps}", "{ranks}"]
+    command += [EXAMPLES / "lightning_module.py", "{micro_batch}", "{accum_steps}", "{ranks}"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "10 = 4 × 2 + 2 × 1, 2 ranks" in done.stdout

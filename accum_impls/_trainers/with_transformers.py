@@ -112,7 +112,8 @@ class _Step:
             return sum(self._run(model, b, stated, n == last) for n, b in enumerate(self._window))
 
     def _run(self, model: nn.Module, inputs: Any, stated: Any, is_last: bool) -> float:
-        trainer, accumulator, means = self._trainer, self._accumulator, []
+        trainer, accumulator = self._trainer, self._accumulator
+        means: list[float] = []
         divides = self._divides(stated)
         k = trainer.args.gradient_accumulation_steps
         count = None if (own := self._count_for(inputs)) is None else own(inputs)
@@ -191,7 +192,8 @@ class _Step:
         trainer, may_try, self._may_try = self._trainer, self._may_try, False
         if self._count is not None or not may_try or not _has_the_stock_loss(trainer):
             return self._count
-        args, model = trainer.args, _torch.without_compile(trainer.model)
+        args = trainer.args
+        model: Any = _torch.without_compile(trainer.model)
         is_opaque = args.torch_compile or args.use_liger_kernel or model is not trainer.model
         is_causal = getattr(model, "can_generate", bool)() and not model.config.is_encoder_decoder
         if is_opaque and is_causal and trainer.label_smoother is None and "labels" in inputs:

@@ -32,7 +32,8 @@ def own_loss(output, batch, model):
 
 def job_for(name, head="CausalLM", config=(), **options):
     torch.manual_seed(0)
-    config = {"vocab_size": WORDS, "num_labels": WORDS} | SETTINGS.get(name, {}) | dict(config)
+    labels = 2 if head == "QuestionAnswering" else WORDS
+    config = {"vocab_size": WORDS, "num_labels": labels} | SETTINGS.get(name, {}) | dict(config)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(tiny_config(name, **config))
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
