@@ -8,6 +8,7 @@ import transformers
 from accum_bench.audit.guard.kinds import PROBE
 
 pytestmark = pytest.mark.timeout(400)
+LINE = "accum_impls.make_exact(trainer)"
 as_pinned = pytest.mark.skipif(
     transformers.__version__ != "5.27.1", reason="another version may have mended it"
 )
@@ -31,7 +32,8 @@ def test_trainer_does_not_divide_on_bert(audit):
     verdict = audit("with_trainer", "bert").verdict
     assert (verdict.verdict, verdict.cause) == ("fail", "not_divided")
     assert verdict.error == pytest.approx(3, rel=1e-4)
-    assert "compute_loss_func" in verdict.fix
+    assert verdict.fix.endswith(LINE)
+    audit("with_trainer", "bert", fault="make_exact").verdict.assert_passed()
     audit("with_trainer", "bert", fault="own_loss").verdict.assert_passed()
 
 
@@ -41,8 +43,8 @@ def test_a_denominator_that_is_wrong_in_both_runs_is_found(audit):
     assert found.pairs[0].error < 1e-5
     assert found.verdict.cause == "miscounted_denominator"
     assert found.verdict.scale == pytest.approx(11 / 12)
-    assert "model.loss_type = 'ForCausalLM'" in found.verdict.fix
-    audit("with_trainer", "gpt2 equal loss_type", steps=1).verdict.assert_passed()
+    assert found.verdict.fix.endswith(LINE)
+    audit("with_trainer", "gpt2 equal make_exact", steps=1).verdict.assert_passed()
 
 
 @pytest.mark.parametrize(
@@ -62,5 +64,10 @@ def test_the_verdict(audit, package, script, words, fault, cause):
         pytest.skip(f"{package} is not installed")
     verdict = audit(script, words, fault=fault).verdict
     assert (verdict.verdict, verdict.cause) == ("fail" if cause else "pass", cause)
-    hooks = {"accelerate": "accelerator.", "lightning": "on_before_optimizer_step"}
-    assert not cause or hooks.get(package, "compute_loss") in verdict.fix
+    if cause == "short_window":
+        assert "accelerator.sync_gradients" in verdict.fix
+    elif cause:
+        assert verdict.fix.endswith(
+            LINE.replace("trainer", "accelerator") if "acc" in package else LINE
+        )
+        audit(script, words, fault=f"{fault} make_exact").verdict.assert_passed()

@@ -50,3 +50,11 @@ class LanguageModel(nn.Module):
             chosen = logits.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
             return -(chosen * (labels != -100)).sum()
         return nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="sum")
+
+
+def mended(trainer):
+    if "make_exact" in WORDS:
+        import accum_impls
+
+        accum_impls.make_exact(trainer)
+    return trainer

@@ -11,12 +11,13 @@ from common import (
     K,
     LanguageModel,
     collate,
+    mended,
     targets_in,
     token_rows,
     windows,
 )
 
-accelerator = Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=K)
+accelerator = mended(Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=K))
 model = LanguageModel()
 loader = torch.utils.data.DataLoader(token_rows(), MICRO_BATCH, True, collate_fn=collate)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)

@@ -4,7 +4,17 @@ import os
 
 import lightning
 import torch
-from common import DEVICE, MICRO_BATCH, WORDS, K, LanguageModel, collate, targets_in, token_rows
+from common import (
+    DEVICE,
+    MICRO_BATCH,
+    WORDS,
+    K,
+    LanguageModel,
+    collate,
+    mended,
+    targets_in,
+    token_rows,
+)
 
 
 class Module(lightning.LightningModule):
@@ -47,4 +57,4 @@ loaders = [
     torch.utils.data.DataLoader(rows, MICRO_BATCH, each, collate_fn=collate)
     for each in (True, False)
 ]
-trainer.fit(Module(), *loaders)
+mended(trainer).fit(Module(), *loaders)

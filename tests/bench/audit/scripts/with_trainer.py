@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from common import DEVICE, MICRO_BATCH, VOCABULARY, WORDS, K, collate, token_rows
+from common import DEVICE, MICRO_BATCH, VOCABULARY, WORDS, K, collate, mended, token_rows
 from tokenizers import Tokenizer, models
 
 SIZES = {
@@ -42,8 +42,6 @@ elif "mlm" in WORDS:
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.4)
 elif "gpt2" in WORDS:
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES))
-    if "loss_type" in WORDS:
-        model.loss_type = "ForCausalLM"
 elif "mixtral" in WORDS:
     config = transformers.MixtralConfig(
         **SIZES, intermediate_size=16, num_key_value_heads=2, output_router_logits=True
@@ -73,7 +71,7 @@ if "trl" in WORDS:
 
     kind = OwnMean if "own_mean" in WORDS else trl.SFTTrainer
     data = datasets.Dataset.from_list(rows)
-    kind(model, trl.SFTConfig(**OPTIONS), train_dataset=data, processing_class=tokenizer).train()
+    trainer = kind(model, trl.SFTConfig(**OPTIONS), train_dataset=data, processing_class=tokenizer)
 else:
 
     def summed_over_count(outputs, labels, num_items_in_batch):
@@ -84,4 +82,5 @@ else:
     if "several_gpus" in WORDS:
         arguments._n_gpu = 4  # what it sets where four are visible
     loss = summed_over_count if own else None
-    transformers.Trainer(model, arguments, collator, rows, compute_loss_func=loss).train()
+    trainer = transformers.Trainer(model, arguments, collator, rows, compute_loss_func=loss)
+mended(trainer).train()
