@@ -11,6 +11,10 @@ nox.options.reuse_venv = "yes"
 
 
 _OLD_TRAINER = ["torch==2.13.0", "transformers==4.45.2", "accelerate==0.34.2"]
+_OLDEST_FRAMEWORKS = [
+    *("torch==2.13.0", "transformers==5.0.0", "accelerate==1.4.0", "trl==1.7.0"),
+    *("lightning==2.1.0", "deepspeed==0.16.0"),
+]
 _STUDIES = {"PYTHONPATH": str(Path(__file__).with_name("bench").resolve())}  # not installed
 _STRONGEST = [
     f"--entrant={name}"
@@ -101,6 +105,14 @@ def compat(session: nox.Session, torch: str) -> None:
 
 
 @nox.session
+def oldest_frameworks(session: nox.Session) -> None:
+    """Test make_exact on the oldest release of each framework that pyproject.toml allows."""
+    session.env["DS_BUILD_OPS"] = "0"
+    session.install(*_OLDEST_FRAMEWORKS, "--editable", ".[dev]")
+    session.run(*_PYTEST, "tests/impls/trainers", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
 def gpu(session: nox.Session) -> None:
     """Run the tests marked `gpu`, and fail where there is none."""
     _install(session, "dev", _peers_extra())
@@ -140,6 +152,13 @@ def bf16_sums(session: nox.Session) -> None:
 def overheads(session: nox.Session) -> None:
     """Measure the library's own time and memory, the ranks' balance, and planning a split."""
     _install(session, "hf")
+    _run_study(session)
+
+
+@nox.session
+def make_exact_cost(session: nox.Session) -> None:
+    """Time each framework's steps with make_exact and without it."""
+    _install(session, "frameworks")
     _run_study(session)
 
 

@@ -102,7 +102,7 @@ def _installed(entrants: list[str]) -> dict[str, str]:
     for name in entrants:
         if name not in ENTRANTS:
             raise InputError(f"--entrant: {unknown('entrant', name, ENTRANTS)}")
-    peers = [ENTRANTS[name].framework for name in entrants if ENTRANTS[name].is_peer]
+    peers = [ENTRANTS[name].framework for name in entrants if name not in LEVERS]
     peers += [package for name in entrants for package in ENTRANTS[name].least_releases]
     for package in ("transformers", *peers):
         if importlib.util.find_spec(package) is None:

@@ -7,6 +7,7 @@ from accum_bench.catalogue import TUNED
 
 OURS = "accum_impls"
 PLAIN = "token_normalized"
+TUNED_TRAINER = "trainer_tuned"
 
 # The release that brought each setting. An older one would run something else without a word.
 _SINCE = {
@@ -26,7 +27,7 @@ class Entrant:
 
     @property
     def is_peer(self) -> bool:
-        return self.framework != OURS
+        return self.framework != OURS and "exact" not in self.settings
 
     @property
     def needs_a_gpu(self) -> bool:
@@ -91,6 +92,11 @@ ENTRANTS = {
     "head_alone": Entrant(OURS, "only causal_lm(chunked_head=True)", _HEAD),
     "all_but_head": Entrant(OURS, "pack and fused", _PACK | _IN_PLACE),
     "tuned_padded": Entrant(OURS, "tuned, with split_by_tokens for pack", _CUT | _IN_PLACE | _HEAD),
+    TUNED_TRAINER: Entrant(
+        "transformers",
+        "Trainer after make_exact(trainer, tuned=True)",
+        {"exact": True, "tuned": True},
+    ),
     TUNED: Entrant(OURS, "pack, fused and the chunked head", _PACK | _IN_PLACE | _HEAD),
 }
-LEVERS = [name for name, each in ENTRANTS.items() if not each.is_peer]
+LEVERS = [name for name, each in ENTRANTS.items() if each.framework == OURS]

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from accum_bench.peers.entrants import LEVERS, PLAIN, TUNED
+from accum_bench.peers.entrants import LEVERS, PLAIN, TUNED, TUNED_TRAINER
 from accum_bench.peers.summary import fastest
 from accum_bench.report import phrases
 from accum_bench.report.answer import Answer
@@ -35,6 +35,7 @@ def answer(results: Results, frame: pd.DataFrame) -> Answer:
         code=None,
         findings=[
             *_own_best_sizes(frame),
+            *_inside_trainer(at_limit, tuned),
             *_verdicts(frame),
             *_levers(at_limit),
             *_useful_work(results, [each for each in (tuned, peer) if each is not None]),
@@ -61,6 +62,13 @@ def _own_best_sizes(frame: pd.DataFrame) -> Iterator[str]:
             f"With each at its best size of {sizes}, {phrases.setting(tuned)} "
             f"{_against(tuned, peer, phrases.setting(peer))}."
         )
+
+
+def _inside_trainer(at_limit: pd.DataFrame, tuned: Any) -> Iterator[str]:
+    inside = fastest(at_limit[(at_limit.strategy == TUNED_TRAINER) & (at_limit.verdict == "pass")])
+    if inside is not None and tuned is not None:
+        name = f"{TUNED} in a plain loop"
+        yield f"With make_exact(trainer, tuned=True), Trainer {_against(inside, tuned, name)}."
 
 
 def _verdicts(frame: pd.DataFrame) -> Iterator[str]:

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from accum_bench.peers.entrants import LEVERS, PLAIN, TUNED
+from accum_bench.peers.entrants import LEVERS, PLAIN, TUNED, TUNED_TRAINER
 from accum_bench.peers.summary import fastest
 from accum_bench.report.phrases import DEVICE_NAMES, scenario_title
 from accum_bench.report.plots import STYLE, Plot
@@ -24,7 +24,7 @@ _PEER, _OURS, _TUNED, _MARK = "#999999", "#0072B2", "#009E73", "#D55E00"
 def draw_plots(folder: Path, frame: pd.DataFrame) -> list[Plot]:
     (folder / "plots").mkdir(exist_ok=True)
     rows, plots = frame[frame.at_limit & (frame.status == "ok")], []
-    rivals = rows[rows.is_peer | rows.strategy.isin([PLAIN, TUNED])]
+    rivals = rows[rows.is_peer | rows.strategy.isin([PLAIN, TUNED, TUNED_TRAINER])]
     levers = rows[rows.strategy.isin(LEVERS)]
     with mpl.rc_context(STYLE):
         if len(rivals):

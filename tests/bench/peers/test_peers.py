@@ -29,6 +29,7 @@ def test_each_peer_gets_its_verdict_and_its_speed(tmp_path, device):
     tiny_config("llama").save_pretrained(tmp_path)
     (tmp_path / "datasets.py").write_text("raise SystemExit('a file of the user was imported')")
     names = ["trainer_kept_logits", "trainer_flattening", "trl_padding_free", "tuned"]
+    names += ["trainer_tuned"]
     names += ["trainer_liger", "trainer_liger_flattening"] if device == "cuda" else []
     names += ["accelerate", "lightning"]
     done = accum_bench(
@@ -40,7 +41,7 @@ def test_each_peer_gets_its_verdict_and_its_speed(tmp_path, device):
     assert done.returncode == 0, done.stderr
     table = pd.read_csv(tmp_path / "out/summary.csv").set_index("strategy")
     assert list(table.verdict) == ["pass"] * (len(names) - 2) + ["fail", "fail"]
-    assert table.speed_ratio.drop("tuned").max() == 1
+    assert table.speed_ratio.drop(["tuned", "trainer_tuned"]).max() == 1
     tokens = sum(store.load(tmp_path / "out").header.workloads[0].lengths[:12])
     assert list(table.tokens_per_s * table.step_ms / 500) == pytest.approx(
         [tokens] * len(names), 1e-4
@@ -68,7 +69,13 @@ def test_and_then_has_no_speed():
     results.records[place] = timing.model_copy(update={"same_work": False})
     frame = summarize(results)
     assert frame.tokens_per_s.isna().tolist() == [i == timing.configuration for i in frame.index]
-    assert (outcome(frame)[0], set(frame.strategy)) == (3, set(_on("cpu", [])))
+    assert outcome(frame)[0] == 3
+
+
+def test_each_entrant_of_a_cpu_is_in_a_committed_report():
+    folders = (each.parent for each in REPORTS if each.parent.name.startswith("peers"))
+    names = {name for each in folders for name in summarize(store.load(each)).strategy}
+    assert names == set(_on("cpu", []))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from accum_bench.data.collate import Batch
 from accum_bench.peers.drivers.epoch import Epoch
+from accum_impls import make_exact
 
 
 class _Module(lightning.LightningModule):
@@ -21,12 +22,15 @@ class _Module(lightning.LightningModule):
         return self._epoch.optimizer
 
 
-def train(epoch: Epoch) -> None:
-    lightning.Trainer(
+def train(epoch: Epoch, exact: bool = False) -> None:
+    trainer = lightning.Trainer(
         accelerator=epoch.device.type,
         devices=1,
         precision="bf16-mixed" if epoch.precision == "bf16" else "32-true",
         accumulate_grad_batches=epoch.k,
         max_epochs=1,
         barebones=True,
-    ).fit(_Module(epoch), epoch.loader(epoch.micro_batch))
+    )
+    if exact:
+        make_exact(trainer)
+    trainer.fit(_Module(epoch), epoch.loader(epoch.micro_batch))

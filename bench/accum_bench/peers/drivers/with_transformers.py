@@ -9,6 +9,7 @@ import transformers
 from accum_bench.data.collate import Batch, collate
 from accum_bench.data.rows import Row
 from accum_bench.peers.drivers.epoch import Epoch
+from accum_impls import make_exact
 from accum_impls.bench_api import IGNORE_INDEX
 
 
@@ -18,15 +19,21 @@ def train(
     flattening: bool = False,
     kept_logits: bool = False,
     liger: bool = False,
+    exact: bool = False,
+    tuned: bool = False,
 ) -> None:
     collator = transformers.DataCollatorWithFlattening() if flattening else padded
-    transformers.Trainer(
+    trainer = transformers.Trainer(
         epoch.model,
         transformers.TrainingArguments(**options(epoch, sampling), use_liger_kernel=liger),
         partial(_with_kept_logits, collator) if kept_logits else collator,
         dicts(epoch),
         **parts(epoch),
-    ).train()
+    )
+    if exact:
+        budget = epoch.micro_batch * epoch.max_length if tuned else None
+        make_exact(trainer, tuned=tuned, max_tokens=budget)
+    trainer.train()
 
 
 def options(epoch: Epoch, sampling: str) -> dict[str, Any]:

@@ -5,9 +5,12 @@ import trl
 
 from accum_bench.peers.drivers.epoch import Epoch
 from accum_bench.peers.drivers.with_transformers import dicts, options, padded, parts
+from accum_impls import make_exact
 
 
-def train(epoch: Epoch, sampling: str = "random", padding_free: bool = False) -> None:
+def train(
+    epoch: Epoch, sampling: str = "random", padding_free: bool = False, exact: bool = False
+) -> None:
     config = trl.SFTConfig(
         **options(epoch, sampling),
         gradient_checkpointing=False,  # on by default, which would cost it a forward pass
@@ -17,7 +20,7 @@ def train(epoch: Epoch, sampling: str = "random", padding_free: bool = False) ->
     )
     # The rows are tokenized already, but SFTTrainer would look for a tokenizer on the hub.
     unused = tokenizers.Tokenizer(tokenizers.models.WordLevel({"0": 0}, "0"))
-    trl.SFTTrainer(
+    trainer = trl.SFTTrainer(
         epoch.model,
         config,
         None if padding_free else padded,  # it takes only its own for that
@@ -26,4 +29,5 @@ def train(epoch: Epoch, sampling: str = "random", padding_free: bool = False) ->
         processing_class=transformers.PreTrainedTokenizerFast(
             tokenizer_object=unused, pad_token="0", eos_token="0"
         ),
-    ).train()
+    )
+    (make_exact(trainer) if exact else trainer).train()

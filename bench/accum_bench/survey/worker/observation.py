@@ -39,7 +39,7 @@ def rows_in(*windows: Window) -> Counter[int]:
 
 
 def observe(
-    driver: Driver, model: Any, rows: list[Batch], judged_step: int, **sizes: int
+    driver: Driver, model: Any, rows: list[Batch], judged_step: int, **sizes: Any
 ) -> Observation:
     model = copy.deepcopy(model)
     witness = Witness(model, judged_step)
