@@ -1,12 +1,16 @@
 """The recommendation, the lines for Trainer, and the order of a run's page."""
 
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+import torch
 
 from accum_bench.cli.report import redraw
+from accum_bench.data.collate import collate
+from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
 from accum_bench.results import store
 from accum_bench.run.report.framework_defaults import DEFAULTS
@@ -14,6 +18,7 @@ from accum_bench.run.report.page import answers
 from accum_bench.run.report.snippet import trainer_lines
 from accum_bench.run.report.summary import summarize
 from tests import ROOT
+from tests.support.pretrained import tiny_model
 from tests.support.results import entry, write_results
 
 ENTRIES = [
@@ -68,6 +73,27 @@ def test_trainers_settings_keep_the_batch(batch, ranks, size, due):
     assert tuple(map(int, re.findall(r"(?:size|steps)=(\d+)", lines))) == due
     assert "bf16=True" in lines
     assert trainer_lines(row, SimpleNamespace(loss="whole_batch", max_length=0)) is None
+
+
+@pytest.mark.parametrize("strategy", ["tuned", "token_normalized"])
+def test_the_lines_for_trainer_give_the_full_batchs_step(tmp_path, strategy):
+    pytest.importorskip("accelerate")
+    transformers, model = pytest.importorskip("transformers"), tiny_model("gpt2").train()
+    for dropout in (each for each in model.modules() if isinstance(each, torch.nn.Dropout)):
+        dropout.p = 0.0
+    rows = [Row(list(range(3, 3 + length)), 0) for length in (9, 2, 3, 7)]
+    weight = model.lm_head.weight
+    due = weight - torch.autograd.grad(model(**collate(rows)).loss, weight)[0]
+    plain_step = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
+    arguments = partial(
+        transformers.TrainingArguments, tmp_path, save_strategy="no", use_cpu=True, **plain_step
+    )
+    names = {"model": model, "collate": collate, "dataset": rows}
+    names |= {"Trainer": transformers.Trainer, "TrainingArguments": arguments}
+    row = SimpleNamespace(strategy=strategy, batch=4, ranks=1, micro_batch=2, precision="fp32")
+    exec(trainer_lines(row, SimpleNamespace(loss="causal_lm", max_length=9)), names)
+    names["trainer"].train()
+    torch.testing.assert_close(weight, due)
 
 
 @pytest.mark.parametrize("name", ["cpu", "gpu", "sharded"])
