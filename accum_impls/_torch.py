@@ -7,6 +7,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -114,6 +115,20 @@ def has_its_saved_tensors(node: Node) -> bool:
     return True
 
 
+def unpack_hooks(node: Node) -> list[Any]:
+    """For each tensor that the node's operation may keep, the hook that hands it back, or None."""
+    kind: Any = type(node)
+    names = _raw_names(kind)
+    found = [getattr(node, name) for name in names]
+    flat = [one for each in found for one in (each if isinstance(each, tuple) else (each,))]
+    return [None if each is None else each.unpack_hook for each in flat]
+
+
+@cache
+def _raw_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def replace_saved(node: Node, name: str, make: Callable[[], Tensor]) -> None:
     """The node lets go of that tensor, and calls `make` whenever it needs it."""
     getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: None, lambda _: make())
@@ -133,12 +148,35 @@ def will_run(node: Node) -> bool:
     return torch._C._will_engine_execute_node(node)
 
 
+def is_running(node: Node) -> bool:
+    """Whether this thread is inside that node's backward."""
+    return torch._C._current_autograd_node() is node
+
+
 def saved_tensors_hooks() -> Any:
     """The innermost pair that is in force, such as a checkpoint's, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 # Modules
+
+# Every call of a module goes through this method. Unlike a hook for all modules, a replacement
+# does not make torch or our own fast paths choose other kernels.
+MODULE_CALL = "_call_impl"
+# clip_grad_norm_ looks this up in its module at each call, however it was imported itself.
+CLIP_WITH_NORM = "_clip_grads_with_norm_"
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -226,6 +264,37 @@ def ddp_awaits_gradients(wrapper: DistributedDataParallel) -> bool:
 def is_fsdp1(module: nn.Module) -> bool:
     """Without importing FSDP, which is slow."""
     return hasattr(module, "_fsdp_wrapped_module")
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    return is_fsdp1(module) or hasattr(type(module), "_get_fsdp_state")
+
+
+def fsdp2_twins(module: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """Each gathered parameter of this unit, where the gradient arrives, and the optimizer's."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    found = (each for group in groups if group is not None for each in group.fsdp_params)
+    return [(e._unsharded_param, e.sharded_param) for e in found if hasattr(e, "_unsharded_param")]
+
+
+def fsdp1_shards(module: Any) -> tuple[Tensor, int, list[tuple[Tensor, int]]] | None:
+    """A unit's flat parameter, its whole size, and the optimizer's parts with where they start."""
+    if not is_fsdp1(module) or (handle := getattr(module, "_handle", None)) is None:
+        return None
+    flat = handle.flat_param
+    start = handle.rank * flat._sharded_size.numel() if handle.uses_sharded_strategy else 0
+    parts = [(flat, start)]
+    if flat._params is not None:  # use_orig_params
+        places = zip(flat._params, flat._shard_param_infos, strict=True)
+        parts = [(each, start + (place.offset_in_shard or 0)) for each, place in places]
+    return flat, flat._unpadded_unsharded_size.numel(), parts
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
 
 
 def process_groups() -> list[Any]:

@@ -1,7 +1,7 @@
 """A scalar loss as a weighted sum of terms, read off its graph."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ class Term:
 
     node: Node
     constants: tuple[float, ...] = ()
+    divisors: tuple[float, ...] = field(default=(), compare=False)  # those that came as a division
 
     @property
     def kind(self) -> str:
@@ -62,6 +63,12 @@ def is_wrapper(node: Node) -> bool:
 def terms_of(loss: Tensor, is_whole: Callable[[Node], bool] | None = None) -> list[Term]:
     """Leaves out those that are multiplied by 0. Reading a constant on a GPU waits for it."""
     return list(_terms(Term(loss.grad_fn), loss.output_nr, is_whole))
+
+
+def terms_inside(term: Term) -> list[Term]:
+    """Those of its node's first input, for a node that hands the gradient on."""
+    node, output = term.node.next_functions[0]
+    return list(_terms(Term(node, term.constants, term.divisors), output, None))
 
 
 def target_count(node: Node) -> Tensor | int | None:
@@ -166,7 +173,9 @@ def _terms(term: Term, output: int, is_whole: Callable[[Node], bool] | None) -> 
 
     def below(edge: tuple[Node, int], *constants: float) -> Iterator[Term]:
         if 0 not in constants:
-            yield from _terms(Term(edge[0], (*term.constants, *constants)), edge[1], is_whole)
+            divisors = (*term.divisors, *(1 / each for each in constants if kind == "Div"))
+            lower = Term(edge[0], (*term.constants, *constants), divisors)
+            yield from _terms(lower, edge[1], is_whole)
 
     if is_whole and is_whole(node):
         yield term

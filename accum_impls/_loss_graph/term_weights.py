@@ -121,7 +121,7 @@ def read(terms: list[Term]) -> list[Reading]:
             reading.value, reading.divisor = float(label.value), float(label.divisor)
             reading.counts, reading.classes = [*map(float, label.counts)], label.classes
             if label.kind in ("sum", "mean"):
-                reading.counts[:0] = _counts(term, math.prod(label.shape))
+                reading.counts[:0] = mask_totals(term, math.prod(label.shape))
                 numbers, reading.mask_scale = _scales(term)
                 reading.constants += numbers
                 reading.value /= (inner := math.prod(numbers))
@@ -130,7 +130,7 @@ def read(terms: list[Term]) -> list[Reading]:
             labels = [each.metadata[_LABEL] for each in scalars if _LABEL in each.metadata]
             reading.source = labels[0].source if labels else ""
             reading.is_nonlinear = bool(labels) or any(kind_of(e) in _NONLINEAR for e in scalars)
-            reading.has_a_threshold = bool(labels) and _has_a_threshold(term.node)
+            reading.has_a_threshold = bool(labels) and has_a_threshold(term.node)
         _await_weight(term.node, reading, inner)
         readings.append(reading)
     return readings
@@ -176,7 +176,7 @@ def _scalars_below(node: Node) -> Iterator[Node]:
                 pending += (following for following, _ in node.next_functions)
 
 
-def _has_a_threshold(node: Node) -> bool:
+def has_a_threshold(node: Node) -> bool:
     """A floor above zero, as free bits and flooding set. A cap or a floor of 0 is only a guard."""
     kind, below = kind_of(node), node.next_functions[0][0]
     if (
@@ -200,7 +200,8 @@ def _targets(arguments: Mapping[str, Any]) -> Tensor:
     return (weights.detach().double()[target.long() * is_target] * is_target).sum()
 
 
-def _counts(term: Term, size: int) -> Iterator[float]:
+def mask_totals(term: Term, size: int) -> Iterator[float]:
+    """The numbers that could be called the count of a sum's `size` items, the likeliest first."""
     small = [each for each in item_weights(term) if each.numel() <= _LARGEST_MASK]
     if small and not is_of_a_selection(term):
         for _, alike in groupby(small, Tensor.numel):

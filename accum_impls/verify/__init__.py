@@ -5,8 +5,9 @@ from types import ModuleType
 
 from accum_impls.verify._check import check
 from accum_impls.verify._verdict import Verdict
+from accum_impls.verify._watch import watch
 
-__all__ = ["Verdict", "check"]
+__all__ = ["Verdict", "check", "watch"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -94,11 +94,15 @@ class Verdict:
         return lines + ([f"  and {hidden} more, none further off"] if hidden else [])
 
 
+def is_undecided(finding: Finding) -> bool:
+    return finding.cause in _UNDECIDED
+
+
 def verdict_of(
     finding: Finding, comparison: Comparison | None = None, floor: float = 1e-9
 ) -> Verdict:
     verdict = Verdict(
-        "inconclusive" if finding.cause in _UNDECIDED else "fail",
+        "inconclusive" if is_undecided(finding) else "fail",
         finding.cause,
         explanation=finding.explanation,
         fix=finding.fix or FIXES[finding.cause],
