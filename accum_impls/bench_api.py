@@ -79,6 +79,7 @@ from accum_impls.verify._signatures import (
 from accum_impls.verify._sketch import BUCKETS, sketch
 from accum_impls.verify._survival import surviving_error
 from accum_impls.verify._verdict import percent, verdict_of
+from accum_impls.verify._watch.judge import Judge
 
 __all__ = [
     "BUCKETS",
@@ -95,6 +96,7 @@ __all__ = [
     "Finding",
     "Gradient",
     "Interception",
+    "Judge",
     "Precision",
     "Ranks",
     "Reading",

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -11,29 +12,43 @@ from accum_bench.audit.analysis.records import Step
 from accum_bench.audit.analysis.step_pairs import Pair
 from accum_bench.audit.guard.kinds import Guard
 from accum_impls.bench_api import percent
+from accum_impls.verify import Verdict
 
-_MOST_STEPS_SHOWN = 12
-_FIRST_SHOWN = 3
+MOST_STEPS_SHOWN = 12
+FIRST_SHOWN = 3
 _WIDTH = 100
 
 
-def in_words(conclusion: Conclusion, guard: Guard) -> str:
-    lists = {"Turned off": coverage.turned_off(conclusion.marks)}
-    if conclusion.verdict:
-        lists = {
-            "Not exercised": coverage.not_exercised(conclusion),
-            **lists,
+@dataclass(frozen=True)
+class Answer:
+    verdict: Verdict
+    table: str
+    steps: list[dict[str, Any]]
+    not_exercised: list[str]
+    turned_off: list[str]
+
+    def in_words(self, guard: Guard) -> str:
+        lists = {"Not exercised": self.not_exercised} if self.verdict else {}
+        lists["Turned off"] = self.turned_off
+        blocks = [str(self.verdict), self.table]
+        blocks += [
+            f"{title}:\n" + "\n".join(f"  - {each}" for each in items)
+            for title, items in lists.items()
+        ]
+        blocks.append(f"Guard: {guard.name}. {guard.summary}")
+        lines = "\n\n".join(filter(None, blocks)).splitlines()
+        return "\n".join(map(_wrapped, lines))
+
+    def as_json(self, guard: Guard) -> dict[str, Any]:
+        return self.verdict.as_json() | {
+            "steps": self.steps,
+            "not_exercised": self.not_exercised,
+            "turned_off": self.turned_off,
+            "guard": guard.name,
         }
-    blocks = [str(conclusion.verdict), _table(conclusion.pairs)]
-    blocks += [
-        f"{title}:\n" + "\n".join(f"  - {each}" for each in items) for title, items in lists.items()
-    ]
-    blocks.append(f"Guard: {guard.name}. {guard.summary}")
-    lines = "\n\n".join(blocks).splitlines()
-    return "\n".join(map(_wrapped, lines))
 
 
-def as_json(conclusion: Conclusion, guard: Guard) -> dict[str, Any]:
+def of_two_runs(conclusion: Conclusion) -> Answer:
     steps = [
         {
             "step": pair.step,
@@ -45,12 +60,15 @@ def as_json(conclusion: Conclusion, guard: Guard) -> dict[str, Any]:
         }
         for pair in conclusion.pairs
     ]
-    return conclusion.verdict.as_json() | {
-        "steps": steps,
-        "not_exercised": coverage.not_exercised(conclusion),
-        "turned_off": coverage.turned_off(conclusion.marks),
-        "guard": guard.name,
-    }
+    gaps, turned_off = coverage.not_exercised(conclusion), coverage.turned_off(conclusion.marks)
+    return Answer(conclusion.verdict, _table(conclusion.pairs), steps, gaps, turned_off)
+
+
+def aligned(rows: list[list[str]], hidden: int, last_step: int) -> str:
+    """A table of steps, of which so many are left out."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, f"  and {hidden} more, up to step {last_step}"] if hidden else lines)
 
 
 def _wrapped(line: str) -> str:
@@ -63,18 +81,13 @@ def _wrapped(line: str) -> str:
 
 
 def _table(pairs: list[Pair]) -> str:
-    early = [pair for pair in pairs if pair.step <= _FIRST_SHOWN]
-    later = (pair for pair in pairs if pair.step > _FIRST_SHOWN)
+    early = [pair for pair in pairs if pair.step <= FIRST_SHOWN]
+    later = (pair for pair in pairs if pair.step > FIRST_SHOWN)
     odd = [pair for pair in later if pair.is_short or not pair.error <= pair.tolerance]
-    shown = (early + odd)[:_MOST_STEPS_SHOWN]
+    shown = (early + odd)[:MOST_STEPS_SHOWN]
     rows = [["step", "reference rows", "accumulated rows", "same rows", "error", "learning rate"]]
     rows += map(_cells, shown)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    hidden = len(pairs) - len(shown)
-    return "\n".join(
-        [*lines, f"  and {hidden} more, up to step {pairs[-1].step}"] if hidden else lines
-    )
+    return aligned(rows, len(pairs) - len(shown), pairs[-1].step if pairs else 0)
 
 
 def _cells(pair: Pair) -> list[str]:

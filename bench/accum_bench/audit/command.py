@@ -2,6 +2,7 @@
 
 import signal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from accum_bench.audit.guard.scratch import scratch_folder
 from accum_bench.audit.options import AuditOptions
@@ -9,6 +10,9 @@ from accum_bench.audit.runner import Runner, ScriptError
 from accum_bench.errors import ExitStatus
 from accum_bench.output.json_file import STATUSES, require_writable, write_json
 from accum_bench.output.terminal import say
+
+if TYPE_CHECKING:
+    from accum_bench.audit.answer import Answer
 
 
 def audit_script(options: AuditOptions, json_file: Path | None) -> ExitStatus:
@@ -18,9 +22,7 @@ def audit_script(options: AuditOptions, json_file: Path | None) -> ExitStatus:
     with scratch_folder() as folder:
         runner = Runner(options, folder, say)
         try:
-            from accum_bench.audit import answer, procedure
-
-            conclusion = procedure.audit(runner)
+            answer = _answer(runner)
         except ScriptError as error:
             if error.log:
                 say(f"\nThe end of the script's output:\n{error.log}\n")
@@ -32,6 +34,17 @@ def audit_script(options: AuditOptions, json_file: Path | None) -> ExitStatus:
             for warning in (warnings := runner.sandbox.warnings()):
                 say(f"Warning: {warning}")
     guard = runner.sandbox.guard
-    print(answer.in_words(conclusion, guard))
-    write_json(json_file, answer.as_json(conclusion, guard) | {"warnings": warnings})
-    return STATUSES[conclusion.verdict.verdict]
+    print(answer.in_words(guard))
+    write_json(json_file, answer.as_json(guard) | {"warnings": warnings})
+    return STATUSES[answer.verdict.verdict]
+
+
+def _answer(runner: Runner) -> "Answer":
+    """These import torch, which a refusal need not wait for."""
+    if runner.options.is_one_run:
+        from accum_bench.audit import one_run
+
+        return one_run.audit(runner)
+    from accum_bench.audit import answer, procedure
+
+    return answer.of_two_runs(procedure.audit(runner))

@@ -23,7 +23,6 @@ _TURNED_OFF = {
     "NEPTUNE_MODE": "debug",
     "DISABLE_MLFLOW_INTEGRATION": "TRUE",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "NVIDIA_TF32_OVERRIDE": "0",
 }
 _IN_SCRATCH = ("TMPDIR", "WANDB_DIR", "COMET_OFFLINE_DIRECTORY", "CLEARML_CACHE_DIR", "TRACKIO_DIR")
 
@@ -39,14 +38,17 @@ def prepare(settings: Settings) -> dict[str, str]:
         shutil.copytree(_PROBE, site / "_accum_probe", ignore=_NO_CACHE)
         shutil.copyfile(_PROBE / "bootstrap.py", site / "sitecustomize.py")
         library = site / "_accum_probe/library"
-        shutil.copytree(_LIBRARY / "_loss_graph", library / "_loss_graph", ignore=_NO_CACHE)
-        shutil.copy(_LIBRARY / "_torch.py", library)
+        for package in ("_loss_graph", "_observer"):
+            shutil.copytree(_LIBRARY / package, library / package, ignore=_NO_CACHE)
+        for module in ("_containers.py", "_torch.py"):
+            shutil.copy(_LIBRARY / module, library)
         compileall.compile_dir(site, quiet=2)
     scratch = folder / names.TEMPORARY
     return {
         "PYTHONHASHSEED": "0",  # a vocabulary made from a set has the same order in both runs
         **os.environ,
         **_TURNED_OFF,
+        **({} if settings.is_one_run else {"NVIDIA_TF32_OVERRIDE": "0"}),
         **dict.fromkeys(_IN_SCRATCH, str(scratch)),
         "MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}",
         "PYTHONDONTWRITEBYTECODE": "1",  # it would be thrown away

@@ -102,7 +102,8 @@ class Runner:
 
     def _settings(self, folder: Path, split: Split) -> Settings:
         options, command = self.options, self.options.command_for(split)
-        sizes = {options.batch, options.batch // options.accumulated.ranks, options.micro_batch}
+        ranks = options.ranks or 1
+        sizes = {options.batch, options.batch // ranks, options.micro_batch}
         return Settings(
             folder=str(folder),
             auditor_pid=os.getpid(),
@@ -110,8 +111,9 @@ class Runner:
             batch=options.batch,
             micro_batch=split.micro_batch,
             accum_steps=split.accum_steps,
-            row_counts=sorted({*sizes, options.reference.micro_batch}),
-            across_ranks=options.accumulated.ranks > 1,
+            row_counts=sorted({*sizes, options.reference_micro_batch or options.batch}),
+            across_ranks=ranks > 1,
+            is_one_run=options.is_one_run,
             guard=self.sandbox.guard.name,
             caches=[str(each.path) for each in caches(command)],
             work=work_paths(command),
@@ -142,7 +144,8 @@ class Runner:
         when = f"after step {steps}" if steps else "before its first optimizer step"
         refused = [each.partition("-")[2] for each in marks if each.startswith("unsupported-")]
         if refused:
-            message = f"The script uses {refused[0]}, whose gradients the probe cannot read."
+            message = f"The script uses {refused[0]}, which two runs cannot compare. Audit it in "
+            message += "one run, without --batch, --micro-batch and placeholders."
             raise ScriptError(message, ExitStatus.BAD_INPUT, "", marks)
         if self.sandbox.denial:
             message = DENIED_WRITE.format(run=run, complaint=self.sandbox.denial)

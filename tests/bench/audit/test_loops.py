@@ -28,7 +28,7 @@ def test_16_bit_weights_a_late_division_and_a_short_window_pass(audit, device):
     found = audit("plain", f"{device} bf16 divides_late short_epoch")
     found.verdict.assert_passed()
     assert found.verdict.error < 2e-6
-    assert "10 = 2 × 4 + 2" in answer.in_words(found, OVERLAY)
+    assert "10 = 2 × 4 + 2" in answer.of_two_runs(found).in_words(OVERLAY)
     assert not any("last window" in each for each in coverage.not_exercised(found))
 
 

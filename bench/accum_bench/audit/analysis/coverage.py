@@ -19,12 +19,11 @@ _TURNED_OFF = {
 
 
 def turned_off(marks: set[str]) -> list[str]:
-    found = [text for mark, text in _TURNED_OFF.items() if mark in marks]
-    return [
-        "weight updates (replaced by the same nudge in both runs)",
-        *found,
-        "experiment trackers",
-    ]
+    return ["weight updates (replaced by the same nudge in both runs)", *marked_as_off(marks)]
+
+
+def marked_as_off(marks: set[str]) -> list[str]:
+    return [*(text for mark, text in _TURNED_OFF.items() if mark in marks), "experiment trackers"]
 
 
 def not_exercised(conclusion: Conclusion) -> list[str]:

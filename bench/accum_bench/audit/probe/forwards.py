@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import state
 from .fingerprints import countable, fingerprint, rows_of, starts_of, tensors_in
 from .patches import Function, around
 from .position import being, position
@@ -16,7 +15,7 @@ from .precision import widened
 from .progress import is_planned
 from .settings import mark
 from .switches import switch_off_dropping_layers
-from .windows import windows
+from .windows import state_now, windows
 
 # One run may have these where the other has none.
 _WRAPPERS = {"DistributedDataParallel", "OptimizedModule", "LightningModule", "_FabricModule"}
@@ -44,7 +43,7 @@ def note_start() -> None:
     taken = None
     for window in windows():
         if window.at_start is None and is_planned(window.steps + 1) and window.is_ready():
-            taken = taken or state.snapshot()
+            taken = taken or state_now()
             window.at_start = {"weights": window.weights(), "state": taken}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +14,7 @@ from .forwards import on_gradient
 from .patches import Function, argument, around
 from .position import frames_of_the_script, position
 from .precision import widened
-
-if TYPE_CHECKING:
-    from accum_impls._loss_graph import term_weights
-else:  # the auditor copies it here, since the script's Python need not have accum_impls
-    from .library._loss_graph import term_weights
+from .shared import term_weights
 
 _WITH_TARGETS = (
     "mse_loss",

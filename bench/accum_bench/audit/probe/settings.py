@@ -31,6 +31,7 @@ class Settings:
     guard: str  # overlay, landlock or probe
     caches: list[str]  # the folders whose downloads are kept
     work: list[str]  # the working directory, and then the paths that the command names
+    is_one_run: bool = False  # which is only observed
     may_shuffle: bool = True  # not where the reference read its rows in order
     row_order: str = "guess"  # or how ranks share a step's rows: interleaved, in_turn or contiguous
     width: str = "float32"  # float64, or own to leave the script's precision alone

@@ -7,11 +7,12 @@ are good enough to be reported.
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from .shared import own_part
 
 # Primes, so that the columns of a weight matrix do not all land in the same buckets.
 _BUCKETS = (2039, 1021, 509, 251, 127, 61, 31)
@@ -62,19 +63,3 @@ def _signs(key: int, count: int, device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(key)
     coins = _real_randint(2, (count,), generator=generator, device="cpu", dtype=torch.int8)
     return (2 * coins - 1).to(device)
-
-
-def own_part(tensor: Any) -> tuple[Tensor, int, list[Any]]:
-    """This rank's elements, the index of the first, and the groups that hold the others."""
-    if not hasattr(tensor, "placements"):
-        return tensor, 0, []
-    mesh, first, rows, groups = tensor.device_mesh, 0, len(tensor) if tensor.dim() else 1, []
-    for axis, placement in enumerate(tensor.placements):
-        if type(placement).__name__ == "Shard" and placement.dim == 0:
-            share = -(-rows // mesh.size(axis))
-            before = min(share * mesh.get_local_rank(axis), rows)
-            first, rows = first + before, min(share, rows - before)
-            groups.append(mesh.get_group(axis))
-        elif not placement.is_replicate():
-            return tensor.full_tensor(), 0, []
-    return tensor.to_local(), first * tensor.shape[1:].numel(), groups

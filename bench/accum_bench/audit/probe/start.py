@@ -32,8 +32,9 @@ def start() -> None:
         _guard_files()
         uploads.install()
         downloads.install()
-        host_draws.install()
-        on_import("torch", _enter_torch)
+        if not settings().is_one_run:
+            host_draws.install()
+        on_import("torch", _observe_torch if settings().is_one_run else _enter_torch)
         on_import("transformers.training_args", _keep_to_one_gpu)
         for module, name, method, framework in _FRAMEWORKS:
             on_import(module, partial(_note_use, name, method, framework))
@@ -70,6 +71,13 @@ def _keep_to_one_gpu(module: Any) -> None:
         return int(visible(arguments))
 
     module.TrainingArguments.n_gpu = property(n_gpu)
+
+
+def _observe_torch(_: Any) -> None:
+    from . import one_run
+
+    one_run.install()
+    mark("torch")
 
 
 def _enter_torch(_: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import progress, schedulers, state
+from . import progress, schedulers
 from .forwards import parameter_names
 from .halt import write, write_summary
 from .nudges import nudge
@@ -19,7 +19,7 @@ from .passes import note_a_step
 from .patches import Function, argument, around, around_each_override, with_argument
 from .position import position, rank_and_ranks
 from .settings import settings
-from .windows import Window, open_window, stepped, window_of
+from .windows import Window, open_window, state_now, stepped, window_of
 
 _stepping: list[tuple[Window, dict[str, Any]]] = []  # the outermost step, and its record so far
 
@@ -126,7 +126,7 @@ def _record_of(window: Window) -> dict[str, Any]:
         "skipped_steps": settings().skipped_steps,
         "unused_rows": position.unused_rows,
         "weights_at_start": _stored(at_start.get("weights")),
-        "states": [at_start["state"], state.snapshot()] if at_start else [],
+        "states": [at_start["state"], state_now()] if at_start else [],
     }
 
 

@@ -21,7 +21,7 @@ def install() -> None:
     around(F, *_DROPOUTS, "feature_alpha_dropout")(_at_rate_zero(1, "p"))
     around(torch, "dropout")(_at_rate_zero(1, "p"))
     around(F, "scaled_dot_product_attention")(_at_rate_zero(4, "dropout_p"))
-    around(torch, "compile")(_uncompiled)
+    around(torch, "compile")(uncompiled)
     around(torch.jit, "script")(_unscripted)
     around(F, "batch_norm")(_note_batch_norm)
     around(nn.SyncBatchNorm, "forward")(_note_synced_batch_norm)
@@ -51,7 +51,7 @@ def _at_rate_zero(place: int, name: str) -> Function:
     return call
 
 
-def _uncompiled(original: Function, *args: Any, **kwargs: Any) -> Any:
+def uncompiled(original: Function, *args: Any, **kwargs: Any) -> Any:
     """Still torch's wrapper, since scripts reach through it for `_orig_mod`."""
     if kwargs.get("disable") or not hasattr(torch.compiler, "set_stance"):
         return original(*args, **{**kwargs, "disable": True})

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .position import frames_of_the_script
+from .shared import snapshot
 from .sketch import buckets_for, fold
 
 _windows: dict[int, Window] = {}
@@ -98,3 +100,8 @@ def window_of(optimizer: Any) -> Window | None:
 
 def windows() -> list[Window]:
     return [each for each in list(_windows.values()) if not each.is_inner]
+
+
+def state_now() -> dict[str, Any]:
+    trained = (each for window in windows() for each in window.parameters().values())
+    return snapshot(trained, frames_of_the_script())
