@@ -152,15 +152,31 @@ def text_recipe(folder, model_type, lengths):
 # Only the last row differs, and only beyond the length at which the check cuts rows.
 RAGGED, EQUAL = [40] * 11 + [41], [40] * 12
 PLAIN = "per_device_train_batch_size=4, gradient_accumulation_steps=3"
+LINE = "accum_impls.make_exact(trainer)"
+
+
+@pytest.fixture
+def refusing(monkeypatch):
+    """As make_exact does with transformers 4."""
+
+    def refuse(trainer):
+        raise ValueError("It is too old.")
+
+    pytest.importorskip("transformers")
+    monkeypatch.setattr("accum_bench.run.plan.trial.make_exact", refuse)
 
 
 def test_trainer_is_offered_as_it_comes_where_it_is_exact(tmp_path):
-    assert checked("transformers", text_recipe(tmp_path, "llama", RAGGED)) == f"Trainer: {PLAIN}."
+    plain, last = checked("transformers", text_recipe(tmp_path, "llama", RAGGED)).split("\n")
+    assert plain == f"Trainer: {PLAIN}."
+    assert last.endswith(f"short last window, add {LINE}.")
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "bert"])
-def test_trainer_is_mended_where_it_miscounts(tmp_path, model_type):
-    wrong, instead = checked("transformers", text_recipe(tmp_path, model_type, EQUAL)).split("\n")
+def test_trainer_is_mended_where_it_miscounts(tmp_path, model_type, refusing):
+    lines = checked("transformers", text_recipe(tmp_path, model_type, EQUAL))
+    wrong, refusal, instead = lines.split("\n")
+    assert refusal == "  make_exact is not offered. It is too old."
     assert "not exact" in wrong
     assert "one more for each row" in wrong
     assert instead.endswith(f"{PLAIN}, after model.loss_type = 'ForCausalLM'.")
@@ -180,12 +196,12 @@ def work():
 """
 
 
-def test_trainer_is_mended_where_it_never_divides(tmp_path):
+def test_trainer_is_mended_where_it_never_divides(tmp_path, refusing):
     pytest.importorskip("transformers")
     (tmp_path / "classifier.py").write_text(CLASSIFIER)
     options = {"workload": f"{tmp_path}/classifier.py:work", "batch": 12, "ranks": 1, "steps": 1}
     (prepared,) = prepare_workloads(load_suite("default", options), tmp_path, print)
-    wrong, instead = checked("transformers", prepared.recipe).split("\n")
+    wrong, _, instead = checked("transformers", prepared.recipe).split("\n")
     assert "never divided by k" in wrong
     assert instead.endswith(f"{PLAIN}, after model.accepts_loss_kwargs = False.")
 
@@ -195,16 +211,20 @@ def test_a_named_classifier_is_checked_in_trainer_too(suite, tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n" + "a,x\nb c,y\nd e f,y\n" * 4)
     options = {"model": "bert", "data": str(tmp_path / "a.csv"), "batch": 12}
     (prepared,) = prepare_workloads(load_suite(str(suite), options), tmp_path, print)
-    assert "never divided by k" in checked("transformers", prepared.recipe)
+    wrong, instead = checked("transformers", prepared.recipe).split("\n")
+    assert "never divided by k" in wrong
+    assert instead.endswith(f"{PLAIN}, and the line {LINE}.")
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])
-def test_averaged_means_are_offered_only_where_they_are_exact(tmp_path, framework):
-    assert re.fullmatch(
-        r"\w+: batch_size=4, \w+=3\.", checked(framework, text_recipe(tmp_path, "llama", EQUAL))
-    )
+def test_averaged_means_are_offered_only_where_they_are_exact(tmp_path, framework, request):
+    equal = checked(framework, text_recipe(tmp_path, "llama", EQUAL))
+    assert re.match(r"\w+: batch_size=4, \w+=3\.\n", equal)
     ragged = text_recipe(tmp_path, "llama", RAGGED)
-    assert checked(framework, ragged).endswith("averaged.\n  Exact instead: the call above.")
+    mended = r"averaged.\n  Exact instead: batch_size=4, \w+=3, and the line accum_impls.make_exact"
+    assert re.search(mended, checked(framework, ragged))
+    request.getfixturevalue("refusing")
+    assert checked(framework, ragged).endswith("\n  Exact instead: the call above.")
     assert re.search(r"instead: batch_size=12, \w+=1\.$", checked(framework, ragged, True))
 
 

@@ -56,12 +56,6 @@ class Answer:
         nearest = "" if rows == self.best else ", the nearest split that they can make"
         yield f"\nThe frameworks at {split}{nearest}, on a full window:\n"
         yield from settings
-        if self.exact.splits == "any" and self.workload.loss != "whole_batch":
-            yield (
-                "\nOr keep that split in any of them, with an epoch's short last window exact too. "
-                "Pass a Trainer, a Lightning Trainer, or an Accelerator before prepare():\n\n"
-                "    accum_impls.make_exact(trainer)"
-            )
 
     def fields(self) -> dict[str, Any]:
         batch, ranks = self.measurer.batch, self.measurer.ranks

@@ -25,6 +25,7 @@ from accum_bench.workloads.recipe import (
 )
 from accum_bench.workloads.runtime.base import Work, placed
 from accum_bench.workloads.runtime.kinds import work_of
+from accum_impls import make_exact
 from accum_impls.bench_api import (
     Column,
     Gradient,
@@ -47,7 +48,7 @@ _MOST_ROWS, _MOST_K, _FEW_TARGETS = 2, 4, 16
 def check_settings(
     framework: str, settings: list[Setting], recipe: Recipe, windows: int, users_folder: Path
 ) -> list[Outcome]:
-    """One outcome for each setting, up to the first that is exact or cannot be judged."""
+    """One outcome for each setting, until make_exact was tried and one is exact."""
     os.chdir(users_folder)  # their code may read files by relative paths
     work = work_of(recipe)
     model, outcomes = work.build_model(), []
@@ -56,7 +57,8 @@ def check_settings(
         rows, counts = _window(work, recipe, setting.batch * RANKS, windows, small.batch * RANKS)
         with work.checking("fp64"):
             outcomes.append(_Trial(work, float64_copy(model), rows, counts, small).judge(framework))
-        if outcomes[-1].verdict != "fail":
+        verdicts = [each.verdict for each in outcomes]
+        if verdicts[0] == "inconclusive" or (len(verdicts) > 1 and "pass" in verdicts):
             break
     return outcomes
 
@@ -112,7 +114,12 @@ class _Trial:
             return Outcome("inconclusive", "the full batch's gradient is zero on the checked rows")
         if framework == TRAINER and not self._returns_its_loss():
             return Outcome("inconclusive", "model(**batch) does not return this workload's loss")
-        observed = self._train(framework)
+        try:
+            observed = self._train(framework)
+        except ValueError as refusal:
+            if not self.setting.uses_make_exact:
+                raise
+            return Outcome("inconclusive", str(refusal))
         error = (comparison := compare(observed, oracle)).error
         if (judged := judge_logic(error, worst_error(comparison))).verdict != "fail":
             return Outcome(judged.verdict, judged.reason)
@@ -153,7 +160,10 @@ class _Trial:
         optimizer.register_step_post_hook(lambda *_: gradients.append(gradient_of(self.twin)))
         numbers = [{"number": number} for number in self._order(framework)]
         driver = importlib.import_module(f"accum_bench.frameworks.with_{framework}")
-        driver.train(Run(model, optimizer, numbers, self.setting.rows, self.setting.k), **options)
+        run = Run(model, optimizer, numbers, self.setting.rows, self.setting.k)
+        if self.setting.uses_make_exact:
+            run = replace(run, before_training=make_exact)
+        driver.train(run, **options)
         if len(gradients) != 1:
             raise RuntimeError(f"it took {len(gradients)} steps on one window")
         return gradients[0]
