@@ -66,7 +66,7 @@ class Accumulator:
         self.separate_terms = separate_terms
         self._job, self._side = job, SideGradients(job.parameters, job.ranks)
         self._provisional: float | None = None
-        self._coefficient = 1.0
+        self._coefficient, self._passes = 1.0, 0
         self._groups: list[int] = []
         self._uncoupled: set[tuple[str, ...]] = set()
         self.clear()
@@ -85,6 +85,9 @@ class Accumulator:
     def add(self, loss: Tensor, micro: MicroBatch) -> Tensor:
         """The same value, whose backward pass has the provisional weight."""
         self._division, rows = micro.division, _rows_of(micro.batch)
+        self._passes += 1
+        if self._passes == 1:
+            self._layers = coupling.Layers(self._job.models())
         terms = terms_of(loss) if loss.requires_grad and loss.numel() == 1 else []
         if micro.ends_in_a_division_by_one:
             terms = [_without_a_leading_one(each) for each in terms]
@@ -109,10 +112,11 @@ class Accumulator:
 
     def finish(self, division: Division | None = None) -> tuple[float, float]:
         """The window's mean loss and its count. Every rank calls it, and all refuse together."""
-        self._obstacle = self._obstacle or coupling.coupling_in_layers(self._job.models())
+        division = division or self._division
+        self._obstacle = self._obstacle or self._layers.coupling(self._passes, division.k)
         own = [_as_record(*each) for each in self._entries]
         own[0].obstacle = self._obstacle or own[0].obstacle
-        by_rank, division = self._gather(own), division or self._division
+        by_rank = self._gather(own)
         solution = self._solve(by_rank, division)
         assert self._provisional is not None
         scale = self._provisional * self._job.ranks

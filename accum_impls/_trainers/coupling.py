@@ -6,6 +6,7 @@ weights. The nodes are called by hand, so that no hook of DDP, FSDP or DeepSpeed
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,20 +24,37 @@ _RANKINGS = ("Kthvalue", "Median", "Sort", "Topk")
 _NO_WEIGHTING = "so no weighting of micro-batches gives the full batch's gradient"
 
 
-def coupling_in_layers(models: Iterable[nn.Module]) -> str | None:
-    for model in models:
-        for name, layer in model.named_modules():
-            if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
+class Layers:
+    """Made after the first forward pass. A BatchNorm in a tower that is not used does no harm."""
+
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        layers = [each for model in models for each in model.named_modules()]
+        self._has_data_parallel = any(isinstance(each, nn.DataParallel) for _, each in layers)
+        norms = ((name, each) for name, each in layers if isinstance(each, _BATCH_NORMS))
+        self._norms = [(name, each, _calls_of(each)) for name, each in norms]
+
+    def coupling(self, passes: int, k: int) -> str | None:
+        """After so many forward passes in all."""
+        if self._has_data_parallel:
+            return (
+                "DataParallel averages each GPU's mean, and hides their counts. Start one process "
+                "for each GPU with torchrun, or set CUDA_VISIBLE_DEVICES to one."
+            )
+        for name, layer, calls in self._norms:
+            sees_the_batch = k == 1 and isinstance(layer, nn.SyncBatchNorm)
+            if sees_the_batch or not (layer.training or layer.running_mean is None):
+                continue
+            if passes == 1 or calls is None or _calls_of(layer) != calls:
                 return (
                     f"The layer {name} is a BatchNorm that takes its statistics from the "
                     f"micro-batch, {_NO_WEIGHTING}. Keep it in eval mode, or use GroupNorm."
                 )
-            if isinstance(layer, nn.DataParallel):
-                return (
-                    "DataParallel averages each GPU's mean, and hides their counts. Start one "
-                    "process for each GPU with torchrun, or set CUDA_VISIBLE_DEVICES to one."
-                )
-    return None
+        return None
+
+
+def _calls_of(layer: Any) -> int | None:
+    is_counting = layer.track_running_stats and layer.num_batches_tracked is not None
+    return int(layer.num_batches_tracked) if is_counting else None
 
 
 def balance_loss_in(models: Iterable[nn.Module]) -> str | None:

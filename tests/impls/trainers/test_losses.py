@@ -184,7 +184,7 @@ def test_count_serves_a_loss_that_hides_its_own(train):
     assert Job(kernel, options={"count": lambda batch: mask(batch).sum()}).error(train) < 1e-6
 
 
-def test_batch_norm_is_refused_unless_it_is_frozen(train):
+def test_batch_norm_is_refused_unless_it_is_frozen_or_unused(train):
     model = Net()
     model.mix = nn.Sequential(model.mix, nn.BatchNorm1d(7))
     with pytest.raises(ValueError, match=r"mix\.1 is a BatchNorm"):
@@ -192,17 +192,18 @@ def test_batch_norm_is_refused_unless_it_is_frozen(train):
     model = Net()
     model.mix = nn.Sequential(model.mix, nn.BatchNorm1d(7).eval())
     model.mix[1].train = lambda *_: None
+    model.unused = nn.BatchNorm1d(7).requires_grad_(False)
     assert Job(model=model).error(train) < 1e-6
 
 
 def two_heads(logits, batch, _):
-    return token_mean(logits, batch) + F.cross_entropy(logits[:, 0], batch["input_ids"][:, 1])
+    return token_mean(logits, batch) + token_mean(logits, {"labels": batch["input_ids"]})
 
 
 def rows_whose_counts_part_later():
     rows = make_rows(empty=())
     for row in rows[:2]:
-        row["labels"][1:] = -100
+        row["labels"] = row["labels"].clamp(min=0)
     return rows
 
 
