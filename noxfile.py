@@ -13,7 +13,7 @@ nox.options.reuse_venv = "yes"
 _OLD_TRAINER = ["torch==2.13.0", "transformers==4.45.2", "accelerate==0.34.2"]
 _OLDEST_FRAMEWORKS = [
     *("torch==2.13.0", "transformers==5.0.0", "accelerate==1.4.0", "trl==1.7.0"),
-    *("lightning==2.1.0", "deepspeed==0.16.0"),
+    *("lightning==2.1.0", "deepspeed==0.16.0", "setuptools<80"),  # it needs pkg_resources
 ]
 _STUDIES = {"PYTHONPATH": str(Path(__file__).with_name("bench").resolve())}  # not installed
 _STRONGEST = [

@@ -30,10 +30,15 @@ class Predictions:
 
 @torch.no_grad()
 def note_predictions(logits: Tensor, targets: Tensor) -> None:
-    if (predictions := _current.get()) is None or logits.shape[:-1] != targets.shape:
+    if _current.get() is None or logits.shape[:-1] != targets.shape:
         return
     targets = targets.to(logits.device)
     is_target = targets != IGNORE_INDEX
     entropy = torch.special.entr(logits.float().softmax(-1)).sum(-1) * is_target
-    sums = (is_target.sum(), entropy.sum(), (logits.argmax(-1) == targets).sum())
-    predictions._parts.append(torch.stack([each.double() for each in sums]))
+    note_sums(is_target.sum(), entropy.sum(), (logits.argmax(-1) == targets).sum())
+
+
+def note_sums(targets: Tensor, entropy: Tensor, correct: Tensor) -> None:
+    if (predictions := _current.get()) is not None:
+        sums = [each.detach().double() for each in (targets, entropy, correct)]
+        predictions._parts.append(torch.stack(sums))

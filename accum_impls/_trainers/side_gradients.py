@@ -4,7 +4,8 @@ One late factor cannot mend two counts. So each further group of terms gets a ba
 sum of its own, which is added to `.grad` when the window's counts are known.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from accum_impls import _torch
 from accum_impls._core.parallel import fsdp2_modules
 from accum_impls._loss_graph.nodes import nodes_below
-from accum_impls._loss_graph.reductions import Term, kind_of
+from accum_impls._loss_graph.reductions import Term, is_wrapper, kind_of
 from accum_impls._torch import Node
 from accum_impls._trainers.records import TermRecord, same
 
@@ -41,7 +42,7 @@ def obstacle_to_separating(
         return f"{_SEVERAL_COUNTS} Use activation checkpointing with use_reentrant=False."
     if "CompiledFunction" in kinds:
         return f"{_SEVERAL_COUNTS} That is not possible in a compiled model."
-    if any(hasattr(each, "variable") for each in _above(loss.grad_fn, {t.node for t in terms})):
+    if _has_learned_weights(loss.grad_fn, loss.output_nr, {each.node for each in terms}):
         return f"{_SEVERAL_COUNTS} That is not possible where the terms have learned weights."
     return None
 
@@ -110,10 +111,13 @@ def _natural_counts(term: TermRecord) -> list[float]:
     return [] if mean is None else [mean.count, *(axes if name == "items" else ())]
 
 
-def _above(node: Node, terms: set[Node]) -> Iterator[Node]:
-    pending, seen = [node], {None, *terms}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            yield node
-            pending += (each for each, _ in node.next_functions)
+def _has_learned_weights(node: Node, output: int, terms: set[Node]) -> bool:
+    """Their gradient comes from above the terms, where the passes are not kept apart."""
+    if hasattr(node, "variable"):
+        return True
+    if node in terms or math.prod(_torch.outputs_of(node)[output].shape) > len(terms):
+        return False
+    edges = [node.next_functions[output]] if is_wrapper(node) else node.next_functions
+    edges = [each for each in edges if each[0] is not None]
+    is_a_product = kind_of(node) in ("Div", "Mul") and len(edges) == 2
+    return is_a_product or any(_has_learned_weights(*each, terms) for each in edges)

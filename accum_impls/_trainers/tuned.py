@@ -13,7 +13,7 @@ from accum_impls._batches.packing import pack
 from accum_impls._batches.packs import read_pack
 from accum_impls._batches.trimming import MASK
 from accum_impls._lm import causal_lm
-from accum_impls._lm.predictions import Predictions
+from accum_impls._lm.predictions import Predictions, note_sums
 from accum_impls._objective import IGNORE_INDEX
 from accum_impls._trainers.accumulator import Options
 from accum_impls.strategies.fused import fused
@@ -49,7 +49,8 @@ class TunedStep:
         budget = self._max_tokens or self._largest
         packs = [piece for each in _joined(batches) for piece in pack(each, budget)]
         predictions = Predictions() if hasattr(trainer, "_metrics") else None
-        with trainer.accelerator.autocast(), predictions or nullcontext():
+        hook = trainer.model.register_forward_hook(_note_trls_own_sums)
+        with hook, trainer.accelerator.autocast(), predictions or nullcontext():
             result = fused(model, packs, self._objective, scaler=trainer.accelerator.scaler)
         if predictions is not None:
             self._log_as_trl_does(predictions, sum(int(each[MASK].sum()) for each in batches))
@@ -64,6 +65,12 @@ class TunedStep:
         metrics["mean_token_accuracy"].append(correct / max(targets, 1))
         trainer._total_train_tokens += int(all_tokens)
         metrics["num_tokens"] = [trainer._total_train_tokens]
+
+
+def _note_trls_own_sums(_: nn.Module, args: Any, output: Any) -> None:
+    """Some releases give the model a chunked head of their own, which leaves no logits."""
+    if getattr(output, "entropy_sum", None) is not None:
+        note_sums(output.num_valid_tokens, output.entropy_sum, output.num_correct_tokens)
 
 
 def _obstacles(trainer: Any) -> Iterator[str]:

@@ -130,6 +130,10 @@ REFUSED = {
     "a constant": (lambda o, b, m: entropies(o, b).sum() / 512, "not seen to be divided"),
     "a summed term": (lambda o, b, m: regression(o, b) + 0.1 * o.pow(2).sum(), "Term 2"),
     "a batch's weight": (lambda o, b, m: regression(o, b) * b["y"].abs().max(), "follows the"),
+    "learned weights on two counts": (
+        lambda o, b, m: token_mean(o, b) * m.log_scale.exp() + regression(o, b),
+        "learned weights",
+    ),
     "a missing term": (sometimes, "lacks in others"),
     "a kernel": (kernel, "Kernel, which hides its count.*count="),
 }

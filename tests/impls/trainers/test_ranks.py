@@ -146,6 +146,9 @@ def prepare(accelerator, objects):
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_fsdp2(two_ranks, framework):
+    pytest.importorskip(
+        *(("lightning", "2.3") if framework == "lightning" else ("accelerate", "1.6"))
+    )
     assert max(two_ranks(under_fsdp2, framework, "z-loss")) < 1e-6
     assert all("other rows" in each for each in two_ranks(under_fsdp2, framework, "negatives"))
     assert all("under FSDP" in each for each in two_ranks(under_fsdp2, framework, "two counts"))
@@ -200,12 +203,15 @@ def under_deepspeed(device, framework, stage, limit, extra):
 @pytest.mark.parametrize(("framework", "limit"), [("trainer", 0), ("accelerate", 0.1)])
 def test_deepspeed(two_ranks, framework, stage, limit):
     pytest.importorskip("deepspeed")
+    if framework == "accelerate":
+        pytest.importorskip("accelerate", "1.10")  # accumulate() raised under DeepSpeed before
     errors = two_ranks(under_deepspeed, framework, stage, limit, {})
     assert errors == pytest.approx([0, 0], abs=1e-5)
 
 
 @pytest.mark.parametrize(("stage", "sums"), [(0, "bf16"), (1, "fp32"), (2, "bf16")])
 def test_deepspeed_in_bf16(two_ranks, stage, sums):
-    pytest.importorskip("deepspeed")
+    pytest.importorskip("deepspeed", "0.18")
+    pytest.importorskip("accelerate", "1.10")
     extra = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": sums}}
     assert max(two_ranks(under_deepspeed, "accelerate", stage, 0, extra)) < 0.03
