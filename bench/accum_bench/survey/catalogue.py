@@ -7,28 +7,6 @@ SCENARIOS = {
     "masked": "equal rows, and one micro-batch has no target",
 }
 
-# Each head's auto class, and the part of its mapping's name between MODEL_FOR_ and _MAPPING_NAMES.
-HEADS = {
-    "seq2seq-lm": ("AutoModelForSeq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM"),
-    "causal-lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
-    "sequence-classification": ("AutoModelForSequenceClassification", "SEQUENCE_CLASSIFICATION"),
-    "token-classification": ("AutoModelForTokenClassification", "TOKEN_CLASSIFICATION"),
-    "masked-lm": ("AutoModelForMaskedLM", "MASKED_LM"),
-    "question-answering": ("AutoModelForQuestionAnswering", "QUESTION_ANSWERING"),
-    "image-classification": ("AutoModelForImageClassification", "IMAGE_CLASSIFICATION"),
-}
-
-DEFAULT_MODELS = {
-    "llama": "causal-lm",
-    "gpt2": "causal-lm",
-    "mixtral": "causal-lm",
-    "t5": "seq2seq-lm",
-    "bert": "sequence-classification",
-    "distilbert": "token-classification",
-    "roberta": "masked-lm",
-    "vit": "image-classification",
-}
-
 # Checks of the rows alone. They do not depend on the model, so each framework gets them once.
 ODD_ROWS, OUT_OF_MEMORY = "odd_rows", "out_of_memory"
 ODD_COUNT = 15

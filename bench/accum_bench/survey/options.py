@@ -17,10 +17,11 @@ from accum_bench.frameworks.catalogue import FRAMEWORKS
 from accum_bench.process import machine
 from accum_bench.results import digests
 from accum_bench.results.sources import Sources
-from accum_bench.survey.catalogue import DEFAULT_MODELS, SCENARIOS
+from accum_bench.survey.catalogue import SCENARIOS
 from accum_bench.survey.models import every_model, model_named
 from accum_bench.survey.records import Entrant, Header, Model
 from accum_bench.survey.scripts import workaround_text
+from accum_bench.workloads.head_names import DEFAULT_MODELS
 
 _LIST_VERSIONS = """
 import importlib.metadata as m, json, sys

@@ -8,8 +8,9 @@ from collections import defaultdict
 from importlib import resources
 
 from accum_bench.frameworks.catalogue import FRAMEWORKS
-from accum_bench.survey.catalogue import ENVIRONMENT, HEADS
+from accum_bench.survey.catalogue import ENVIRONMENT
 from accum_bench.survey.records import Entrant, Model, TinyModel
+from accum_bench.workloads.head_names import HEADS
 
 _TO_COPY = re.compile(r"^ *# copy:\n(.*?)^ *# end$", re.MULTILINE | re.DOTALL)
 _SCRIPT = '''"""Does {framework}'s gradient accumulation equal the full batch? It runs on a CPU.

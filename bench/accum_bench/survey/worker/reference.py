@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from accum_bench.frameworks.harness import WIDTH, Batch, build_model, make_rows
-from accum_bench.survey.catalogue import HEADS
-from accum_bench.survey.worker.tiny_config import tiny_settings
+from accum_bench.frameworks.harness import CLASSES, WIDTH, WORDS, Batch, build_model, make_rows
+from accum_bench.workloads.head_names import HEADS
+from accum_bench.workloads.small_config import Sizes, small_settings
 from accum_impls.bench_api import Distance, Gradient, distance, float64_copy, full_batch, oracle_of
 
 _MOST_NUMBERS = 6_000_000
+_TINY = Sizes(layers=2, vocabulary=WORDS, width=32, mlp_width=48, heads=2, positions=64)
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Answer:
 
 class Reference:
     def __init__(self, model_type: str, given: dict[str, Any], head: str) -> None:
-        self.head, self.settings = head, tiny_settings(model_type, given, head)
+        self.head, self.settings = head, small_settings(model_type, given, head, _TINY)
+        if "classification" in head:
+            self.settings["num_labels"] = CLASSES
         recipe = HEADS[head][0], model_type, self.settings
         with torch.device("meta"):
             shapes = build_model(*recipe)
