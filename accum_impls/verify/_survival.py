@@ -6,7 +6,7 @@ turns it back to the right direction.
 
 import math
 
-_NOTHING = 1e-4  # an angle from fp32 gradients has this much rounding
+_NOTHING = 1e-4  # a smaller angle may be rounding
 
 
 def surviving_error(angle: float) -> float:

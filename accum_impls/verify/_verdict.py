@@ -7,6 +7,7 @@ from typing import Any
 from accum_impls.verify._comparison import Comparison
 from accum_impls.verify._faults import FIXES, Finding, Weight
 from accum_impls.verify._policy import Ruling
+from accum_impls.verify._survival import surviving_error
 
 _MOST_WEIGHTS_SHOWN = 12
 _UNDECIDED = ("different_samples", "randomness", "poor_baseline", "not_exercised")
@@ -63,6 +64,10 @@ class Verdict:
             figures.append(
                 ("direction", f"{self.angle:.3g}° off" if self.angle > 1e-3 else "right")
             )
+        if self.angle is not None and self.error:
+            left = surviving_error(self.angle)
+            size = f"an error of {percent(left)}" if left else "none of it"
+            figures.append(("survives", f"{size}, once clipping and Adam take out the scale"))
         for position, (name, error) in enumerate(self.worst_parameters.items()):
             figures.append(("" if position else "worst", f"{name}: {percent(error)}"))
         return [f"  {label:<10} {text}" for label, text in figures]
