@@ -72,12 +72,27 @@ def _mean_of(
     terms = [each for own in by_rank for each in own]
     if all(each.is_empty for each in terms):
         return None
+    _require_no_statistics([each for each in terms if not each.is_empty])
     found = [*_own_means(terms), *_window_means(by_rank, division.by_framework)]
     if not found:
         raise ValueError(_why_no_mean(terms, place))
     # Equal counts in a short window fit both kinds, with other coefficients.
     is_stated = any("stated" in each.means for each in terms)
     return next((each for each in found if same(each[0], usual) and not is_stated), found[0])
+
+
+def _require_no_statistics(terms: list[TermRecord]) -> None:
+    if len(terms) > 1 and all(each.has_normalized_weights for each in terms):
+        raise ValueError(
+            "The loss's weights or advantages are normalized in each micro-batch, and the full "
+            "batch would have others. Normalize them before the batch is split. If you have, pass "
+            "make_exact a count=."
+        )
+    if any(each.class_weights != terms[0].class_weights for each in terms):
+        raise ValueError(
+            "The loss's class weights change with the micro-batch, and the full batch would have "
+            "others. Take them from the whole data set."
+        )
 
 
 def _own_means(terms: list[TermRecord]) -> Iterator[tuple[float, float]]:

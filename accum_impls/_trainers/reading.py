@@ -22,6 +22,7 @@ from accum_impls._loss_graph.reductions import (
 )
 from accum_impls._torch import Node
 from accum_impls._trainers.records import Mean, Record, TermRecord, coefficient_beside, same
+from accum_impls._trainers.statistics import class_weights_of, has_normalized_weights
 
 _MEAN = 1  # torch's number for that reduction
 _NEAR_THE_LOSS = 12  # nodes
@@ -72,6 +73,8 @@ def read(terms: list[Term], rows: int | None, stated: StatedCount | None) -> Rec
     shared = next(({"shared": each.counts["targets"]} for each in records if _is_ce(each)), {})
     for term, record in zip(terms, records, strict=True):
         record.counts |= shared
+        record.class_weights = class_weights_of(term)
+        record.has_normalized_weights = has_normalized_weights(term)
         record.means = dict(_stated_means(term, record, stated)) | dict(_own_means(term, record))
         has_no_targets = _is_ce(record) and not record.counts["targets"]
         only_fits_none = bool(record.means) and not any(m.count for m in record.means.values())

@@ -24,6 +24,8 @@ class TermRecord:
     counts: dict[str, float]  # the numbers that could be called the count of those items
     means: dict[str, Mean] = field(default_factory=dict)  # the likeliest first
     is_empty: bool = False
+    class_weights: list[float] = field(default_factory=list)
+    has_normalized_weights: bool = False
     group: int = 0  # the terms of a group share one backward pass
 
     @property

@@ -40,6 +40,10 @@ def regression(logits, batch):
     return F.mse_loss(logits.mean((1, 2)), batch["y"])
 
 
+def by_row(logits, batch, weights):
+    return (entropies(logits, batch) * weights[:, None]).mean()
+
+
 def in_chunks(logits, batch, _):
     pairs = zip(*(each.split(5) for each in flat(logits, batch)), strict=True)
     return sum(F.cross_entropy(*each, reduction="sum") for each in pairs) / mask(batch).sum()
@@ -70,6 +74,7 @@ EXACT = {
     "mean over a mean": lambda o, b, m: entropies(o, b).mean() / mask(b).float().mean(),
     "sum over rows": lambda o, b, m: F.cross_entropy(*flat(o, b), reduction="sum") / len(o),
     "row means": lambda o, b, m: (entropies(o, b).sum(1) / mask(b).sum(1).clamp(min=1)).mean(),
+    "row weights": lambda o, b, m: by_row(o, b, b["y"]),
     "chunks": in_chunks,
     "row by row": row_by_row,
     "mse": lambda o, b, m: regression(o, b),
@@ -133,6 +138,15 @@ REFUSED = {
     "learned weights on two counts": (
         lambda o, b, m: token_mean(o, b) * m.log_scale.exp() + regression(o, b),
         "learned weights",
+    ),
+    "whitened": (lambda o, b, m: by_row(o, b, (b["y"] - b["y"].mean()) / b["y"].std()), "normal"),
+    "relative weights": (
+        lambda o, b, m: by_row(o, b, b["y"].abs() / b["y"].abs().mean()),
+        "normal",
+    ),
+    "a batch's class weights": (
+        lambda o, b, m: F.cross_entropy(*flat(o, b), b["input_ids"][0, 0] + CLASS_WEIGHTS),
+        "class weights change",
     ),
     "a missing term": (sometimes, "lacks in others"),
     "a kernel": (kernel, "Kernel, which hides its count.*count="),
