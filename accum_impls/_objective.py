@@ -16,8 +16,10 @@ IGNORE_INDEX = -100
 class Objective:
     """A loss kept as numerator and denominator, so that it can be added up over micro-batches.
 
-    `loss(model, batch)` returns the summed loss, or `{term: sum}`. `count(batch)` returns what
-    that sum is to be divided by, or `{term: count}`, without running the model.
+    Attributes:
+        loss: A function of `(model, batch)` that returns the summed loss, or `{term: sum}`.
+        count: A function of the batch that returns what that sum is to be divided by, as a number
+            or a tensor, or `{term: count}`. It does not run the model.
     """
 
     loss: Callable[[Any, Any], Sums]
@@ -28,8 +30,10 @@ class Objective:
 class WholeBatchObjective:
     """A loss in which rows meet, kept apart from the work that each row does alone.
 
-    `encode(model, batch)` returns a tensor, or a tuple or dict of tensors. `loss(encoded)` gets
-    those of all micro-batches and ranks, joined along their first dimension, and returns the loss.
+    Attributes:
+        encode: A function of `(model, batch)` that returns a tensor, or a tuple or dict of tensors.
+        loss: A function that gets the encodings of all micro-batches and ranks, joined along their
+            first dimension. It returns the loss itself, and not a sum.
     """
 
     encode: Callable[[Any, Any], Any]
@@ -38,6 +42,11 @@ class WholeBatchObjective:
 
 @dataclass(frozen=True)
 class WindowResult:
-    """`loss` is the mean over the whole window and all ranks: detached, unscaled, on the device."""
+    """What a strategy returns.
+
+    Attributes:
+        loss: The mean over the whole window and all ranks. It is a detached tensor on the model's
+            device, without a GradScaler's factor.
+    """
 
     loss: Tensor

@@ -24,7 +24,7 @@ class _NotPackableError(Exception):
 def pack(
     batch: Mapping[str, Any], max_tokens: int, *, rank: int = 0, ranks: int = 1
 ) -> list[dict[str, Any]]:
-    """Micro-batches for `causal_lm` whose rows lie end to end, with no padding.
+    """Cuts a batch into micro-batches for `causal_lm` whose rows lie end to end, with no padding.
 
     Args:
         batch: A mapping with `input_ids`, and as a rule `attention_mask` and `labels`. It may be

@@ -22,7 +22,19 @@ _PASS_COST_ON_CPU = 32
 
 
 def split(batch: Batch, rows: int) -> list[Batch]:
-    """Micro-batches of `rows` rows, in order; the last may be shorter. Tensors are views."""
+    """Cuts a batch into micro-batches of a fixed number of rows, in order.
+
+    Args:
+        batch: A tensor, or any nesting of dicts, tuples, lists, dataclasses and `BatchEncoding`.
+        rows: The rows in a micro-batch. The last may have fewer.
+
+    Returns:
+        A list of micro-batches that are built like the batch. Their tensors are views.
+
+    Raises:
+        ValueError: If `rows` is not a positive whole number, or it is unclear what the rows are.
+        TypeError: If the batch holds no tensor or list with rows.
+    """
     _require_positive("rows", rows)
     try:
         fields = Fields(batch)
@@ -37,7 +49,18 @@ def split(batch: Batch, rows: int) -> list[Batch]:
 
 
 def windows(loader: Iterable[Batch], k: int) -> Iterator[list[Batch]]:
-    """Lists of `k` batches, and a shorter one of those that are left. It reads no further ahead."""
+    """Groups a loader's batches into windows.
+
+    Args:
+        loader: Any iterable of micro-batches. It is read no further than the current window.
+        k: The micro-batches in a window.
+
+    Returns:
+        An iterator over lists of k micro-batches. The last list may be shorter.
+
+    Raises:
+        ValueError: If `k` is not a positive whole number.
+    """
     _require_positive("k", k)
     return _windows(iter(loader), k)
 
@@ -58,12 +81,23 @@ def split_by_tokens(
     rank: int = 0,
     ranks: int = 1,
 ) -> list[Batch]:
-    """Micro-batches of rows of similar length, each at most `max_tokens` with its padding.
+    """Cuts a batch into micro-batches of rows of similar length, and drops their trailing padding.
 
-    A row longer than that goes alone. Lengths come from `attention_mask`, and trailing padding is
-    cut where no field has anything in those columns. For other batches give `lengths`, one per
-    row, and `trim(micro_batch, length)`. With `ranks`, each rank passes the same whole batch and
-    gets its share, which is as much work as any other's.
+    Args:
+        batch: As for `split`. Padding is cut where no field has anything in those columns.
+        max_tokens: The most tokens in a micro-batch, padding included. A longer row goes alone.
+        lengths: One length for each row, or a function of the batch that gives them. If it is left
+            out, they come from `attention_mask`.
+        trim: A function of `(micro_batch, length)` that cuts the padding, for other batches.
+        rank, ranks: Each rank passes the same whole batch, and gets an equal share of the work.
+
+    Returns:
+        A list of this rank's micro-batches. Within each, rows keep their order.
+
+    Raises:
+        ValueError: As for `split`, if a number is out of range, or if the lengths cannot be found
+            or are not one for each row.
+        TypeError: As for `split`.
     """
     require_share(max_tokens, rank, ranks)
     fields, group = Fields(batch), groups_by_rank

@@ -73,7 +73,19 @@ class Fp32Sums:
 
 
 def with_fp32_sums(strategy: Callable[..., Any]) -> Callable[..., Any]:
-    """A strategy that keeps the running sum in fp32, and leaves it rounded in `.grad`."""
+    """Wraps a strategy so that 16-bit gradients are added up in fp32, whatever k is.
+
+    The built-in strategies do so by themselves in a window of 16 or more micro-batches.
+
+    Args:
+        strategy: Any strategy. One of your own finds the rounded sum in `.grad` after every pass.
+
+    Returns:
+        A strategy with the same arguments, which leaves the rounded sum in `.grad`.
+
+    Raises:
+        NotImplementedError: From the returned strategy, for one of your own under FSDP2.
+    """
 
     def accumulate(
         model: nn.Module, micro_batches: Iterable[Any], objective: Any, **options: Any

@@ -95,9 +95,18 @@ class _Backoff:
 
 
 def with_oom_backoff(strategy: Callable[..., Any]) -> _Backoff:
-    """A strategy that halves its micro-batches and starts the window again after out-of-memory.
+    """Wraps a strategy so that it halves its micro-batches and starts again when memory runs out.
 
-    Its `.rows` is the size that it has settled on, or None while everything has fitted.
+    Args:
+        strategy: Any strategy, such as `token_normalized`.
+
+    Returns:
+        A strategy with the same arguments. Make it once, since it remembers the size that fits.
+        Its `.rows` is that size, or None while everything has fitted.
+
+    Raises:
+        torch.OutOfMemoryError: From the returned strategy, if a single row does not fit, or where
+            starting again is unsafe, as under FSDP2.
     """
     return _Backoff(strategy)
 

@@ -21,11 +21,15 @@ _START_AGAIN = "Clear the gradients, and start the window again with a new Strea
 
 
 class Stream:
-    """`add` each micro-batch, then `finish` the window. The next `add` starts another.
+    """Accumulates exactly in a loop that gets one micro-batch at a time.
 
-    The window's count is known only at its end. So each sum is divided by a provisional count, and
-    `finish` corrects the gradient. Where one factor cannot do that, or a pass has to know of the
-    later ones, `add` keeps a copy of the micro-batch, and `finish` runs it.
+    `add` each micro-batch, then `finish` the window. The next `add` starts another. The window's
+    count is known only at its end, so each sum is divided by a provisional count, and `finish`
+    corrects the gradient. Where one factor cannot do that, or a pass has to know of the later
+    ones, `add` keeps a copy of the micro-batch, and `finish` runs it.
+
+    Args:
+        model, objective, scaler, group: As for `token_normalized`.
     """
 
     _window: Window | None
@@ -49,7 +53,15 @@ class Stream:
         self._start()
 
     def add(self, batch: Any) -> None:
-        """A micro-batch whose forward pass raises is not part of the window."""
+        """Runs one micro-batch forward and backward.
+
+        Args:
+            batch: The micro-batch. If its forward pass raises, it is not part of the window.
+
+        Raises:
+            ValueError: If an earlier backward pass of this window raised, if the gradients were
+                changed inside the window, or if the terms differ from the first micro-batch's.
+        """
         self._require_an_intact_gradient()
         window = self._window = self._window if self._window is not None else self._open_window()
         counts = window.expected_counts(batch)
@@ -83,7 +95,16 @@ class Stream:
         )
 
     def finish(self) -> WindowResult:
-        """Every rank calls this, also one that was given no micro-batch."""
+        """Ends the window, and leaves its gradient in `.grad`.
+
+        Every rank calls this, also one that was given no micro-batch.
+
+        Returns:
+            A `WindowResult` with the window's mean loss.
+
+        Raises:
+            ValueError: As for `add`.
+        """
         self._require_an_intact_gradient()
         window = self._window if self._window is not None else self._open_window()
         provisional, kept, earlier = self._provisional, self._kept, self._earlier

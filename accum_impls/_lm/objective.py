@@ -18,7 +18,7 @@ def causal_lm(
     count: Callable[[Any], Tensor | float] | None = None,
     per_micro_batch_statistics: bool = False,
 ) -> Objective:
-    """The objective of a transformers-style causal language model.
+    """Makes the objective of a transformers-style causal language model.
 
     A batch is a mapping of the model's inputs and unshifted `labels`, with -100 where there is no
     target. It may stay on the CPU. The loss is the model's own, or else the next token's
@@ -26,14 +26,18 @@ def causal_lm(
     or by a collator. If a trial shows that the model would mix its rows, they run unpacked.
 
     Args:
-        chunked_head: Compute logits for supervised positions only, a chunk at a time. A model that
+        chunked_head: Computes logits for the targets only, a chunk at a time. A model that
             needs them all gets them, with one warning.
         count: The denominator of the model's loss, where that is not the number of next-token
             targets. Only a loop of your own, or `verify.check`, needs it.
-        per_micro_batch_statistics: Accept a loss that cannot add up to the full batch's, such as a
-            router's balance loss. Each micro-batch then has its own, weighted by its count.
+        per_micro_batch_statistics: Accepts a loss that cannot add up to the full batch's, such as
+            a router's balance loss. Each micro-batch then has its own, weighted by its count.
 
-    Its loss raises a ValueError, with the cause, where the gradient would not be the full batch's.
+    Returns:
+        An `Objective` for any strategy but `grad_cached`.
+
+    Raises:
+        ValueError: From its loss, with the cause, where the gradient would not be the full batch's.
     """
     options = Options(
         chunked_head, _by_rows(count) if count else count_targets, per_micro_batch_statistics

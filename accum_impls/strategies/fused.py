@@ -21,10 +21,19 @@ def fused(
     group: ProcessGroup | None = None,
     sync_each: bool = False,
 ) -> WindowResult:
-    """`token_normalized`, with weight gradients added straight into `.grad`.
+    """Works as `token_normalized` does, but adds weight gradients straight into `.grad`.
 
     Autograd makes a new gradient for each weight and micro-batch, then adds it. Here linear
     layers and embeddings skip that temporary. The model is as it was when this returns or raises.
+
+    Args:
+        model, micro_batches, objective, scaler, group, sync_each: As for `token_normalized`.
+
+    Returns:
+        A `WindowResult` with the window's true mean loss.
+
+    Raises:
+        ValueError, TypeError, NotImplementedError: As for `token_normalized`.
     """
     window = Window(
         model, micro_batches, objective, scaler, group, sync_each=sync_each, may_recut=True

@@ -26,8 +26,21 @@ def grad_cached(
 ) -> WindowResult:
     """Encodes every micro-batch, takes the loss on them all, then encodes again with gradients.
 
-    Equals the full batch when rows meet only in `loss`. It costs one more forward pass, and raises
-    a ValueError if that pass does not give the first one's encodings.
+    It equals the full batch when rows meet only in the loss, as with in-batch negatives. It costs
+    one more forward pass.
+
+    Args:
+        objective: A `WholeBatchObjective`.
+        model, micro_batches, scaler, group, sync_each: As for `token_normalized`.
+
+    Returns:
+        A `WindowResult` with the loss of the whole batch.
+
+    Raises:
+        ValueError: If the second pass gives other encodings than the first, or the encodings'
+            shapes cannot be joined.
+        TypeError: If the objective is of another kind, or `encode` returns no tensors with rows.
+        NotImplementedError: As for `token_normalized`.
     """
     if not isinstance(objective, WholeBatchObjective):
         raise TypeError("grad_cached takes a WholeBatchObjective(encode, loss).")

@@ -20,9 +20,18 @@ def loss_scaled(
     group: ProcessGroup | None = None,
     sync_each: bool = False,
 ) -> WindowResult:
-    """Each micro-batch's mean, scaled by its share of the window's rows.
+    """Multiplies each micro-batch's mean loss by its share of the window's rows.
 
-    Equals the full batch when every row has the same count, also with a short last micro-batch.
+    It equals the full batch when every row has the same count, also with a short last micro-batch.
+
+    Args:
+        model, micro_batches, objective, scaler, group, sync_each: As for `token_normalized`.
+
+    Returns:
+        A `WindowResult` with the window's true mean loss.
+
+    Raises:
+        ValueError, TypeError, NotImplementedError: As for `token_normalized`.
     """
     window = Window(model, micro_batches, objective, scaler, group, sync_each=sync_each)
     global_rows = window.global_rows()

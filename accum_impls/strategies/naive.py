@@ -18,10 +18,19 @@ def naive(
     scaler: GradScaler | None = None,
     group: ProcessGroup | None = None,
 ) -> WindowResult:
-    """Each micro-batch's mean ÷ k, with gradients synced every time.
+    """Divides each micro-batch's mean loss by k, and syncs the gradients every time.
 
-    Equals the full batch only when all micro-batches have the same count, and all ranks the same
-    number of them.
+    This is the usual loop. It equals the full batch only when all micro-batches have the same
+    count, and all ranks have the same number of them.
+
+    Args:
+        model, micro_batches, objective, scaler, group: As for `token_normalized`.
+
+    Returns:
+        A `WindowResult` with the window's true mean loss.
+
+    Raises:
+        ValueError, TypeError, NotImplementedError: As for `token_normalized`.
     """
     window = Window(model, micro_batches, objective, scaler, group, sync_each=True)
     for batch, syncs in window:

@@ -18,10 +18,19 @@ def no_sync(
     scaler: GradScaler | None = None,
     group: ProcessGroup | None = None,
 ) -> WindowResult:
-    """Each micro-batch's mean ÷ k, with gradients synced on the last micro-batch only.
+    """Divides each micro-batch's mean loss by k, and syncs the gradients after the last one only.
 
-    The gradient of `naive` for a k-th of the traffic: it equals the full batch only when all
-    micro-batches have the same count.
+    It gives the gradient of `naive` for a k-th of the traffic. So it equals the full batch only
+    when all micro-batches have the same count.
+
+    Args:
+        model, micro_batches, objective, scaler, group: As for `token_normalized`.
+
+    Returns:
+        A `WindowResult` with the window's true mean loss.
+
+    Raises:
+        ValueError, TypeError, NotImplementedError: As for `token_normalized`.
     """
     window = Window(model, micro_batches, objective, scaler, group)
     for batch, syncs in window:
