@@ -177,6 +177,13 @@ def two_nodes(session: nox.Session) -> None:
 
 
 @nox.session
+def api(session: nox.Session) -> None:
+    """Write docs/api.md from the docstrings."""
+    _install(session)
+    session.run("python", "docs/api_page.py")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on all code, mypy on the source, and import-linter."""
     _install(session, "dev")
