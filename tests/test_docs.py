@@ -1,4 +1,4 @@
-"""The Python examples run, and the links lead somewhere."""
+"""The Python examples run, the links lead somewhere, and the API reference is current."""
 
 import re
 
@@ -9,6 +9,7 @@ from accum_bench.data.collate import collate
 from accum_bench.data.rows import Row
 from accum_bench.suites.suite import BuiltinModel, load_suite
 from accum_bench.workloads.transformer import Transformer
+from docs import api_page
 from tests import ROOT
 from tests.support.trainers import new_accelerator_state
 
@@ -75,3 +76,27 @@ def test_an_example_suite_loads(tmp_path, content):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def anchors_of(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_headings(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text("utf-8"))
+    lost = [(to, at) for to, at in links if at not in anchors_of(page.parent / (to or page.name))]
+    assert lost == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [
+        each.name for each in ROOT.glob("docs/*.md") if f"(docs/{each.name}" not in readme
+    ] == []
+
+
+def test_the_api_reference_is_current():
+    assert api_page.PAGE.read_text("utf-8") == api_page.page(), "Run `nox -s api`."

@@ -11,6 +11,7 @@ from accum_bench.process.torchrun import torchrun_environment
 from accum_impls import Objective, split, token_normalized, verify
 from accum_impls._core.terms import mean_loss
 from tests import ROOT
+from tests.support.trainers import new_accelerator_state
 
 EXAMPLES = ROOT / "examples"
 
@@ -70,3 +71,51 @@ def test_the_lightning_module_passes_an_audit_on_two_ranks_with_a_short_window(t
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "10 = 4 × 2 + 2 × 1, 2 ranks" in done.stdout
+
+
+def blocks_of(page, language):
+    text = (ROOT / page).read_text("utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def edited(script, diff):
+    before, after = (re.findall(rf"^[ {sign}](.*\n)", diff, re.MULTILINE) for sign in "-+")
+    assert script.count("".join(before)) == 1
+    return script.replace("".join(before), "".join(after))
+
+
+def wording(text):
+    """Without the numbers, which follow the help text of each release of Python."""
+    return " ".join(re.sub(r"\d+(\.\d+)?", "N", text).split())
+
+
+@pytest.mark.timeout(300)
+def test_the_first_audit_fails_as_the_readme_and_the_tutorial_show(tmp_path):
+    pytest.importorskip("transformers")
+    command = [sys.executable, "-m", "accum_bench", "audit", "--", "env", "CUDA_VISIBLE_DEVICES="]
+    command += [sys.executable, EXAMPLES / "finetune.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1, done.stdout + done.stderr
+    (in_readme,) = blocks_of("README.md", "text")
+    (in_tutorial,) = (each for each in blocks_of("docs/tutorial.md", "console") if "FAIL" in each)
+    for shown in (in_readme, in_tutorial.partition("\n")[2].removesuffix("...\n")):
+        assert wording(done.stdout).startswith(wording(shown))
+
+
+def test_the_tutorials_edits_mend_that_script(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["finetune.py", "--rows=20", "--bs=2"])
+    mend, tune, watch = blocks_of("docs/tutorial.md", "diff")
+    assert blocks_of("README.md", "diff") == [mend]
+    faulty = (EXAMPLES / "finetune.py").read_text("utf-8")
+
+    def verdict(script):
+        new_accelerator_state()
+        exec(edited(script, watch), names := {})
+        return names["watched"].verdict
+
+    with pytest.raises(AssertionError, match="miscounted_denominator"):
+        verdict(f"import accum_impls\n{faulty}")
+    assert verdict(edited(faulty, mend))
+    assert verdict(edited(edited(faulty, mend), tune))

@@ -5,6 +5,7 @@ where it starts its first child: the tests of each command take it on from there
 """
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -25,13 +26,14 @@ RECORDER = """
 record() { printf '%s\\0' "$@"; echo; }
 accum-bench() { record accum-bench "$@"; }
 nox() { record nox "$@"; }
-pip() { :; }
+pip() { record pip "$@"; }
 srun() { "$@"; }
 scontrol() { echo 127.0.0.1; }
 SLURM_NNODES=2 SLURM_JOB_ID=7 SLURM_JOB_NODELIST=first
 """
 HUB_NAMES = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 HUB_NAMES += ["sentence-transformers/all-MiniLM-L6-v2"]
+PYPROJECT = (ROOT / "pyproject.toml").read_text("utf-8")
 STORED = {"results/main": "cpu", "results/branch": "cpu", "baseline": "survey", "now": "survey"}
 
 
@@ -43,6 +45,7 @@ class Launched(BaseException):
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     shutil.copytree(ROOT / "examples", folder / "examples")
+    shutil.copy(ROOT / "examples/finetune.py", folder)
     (folder / "train.py").write_text("from accum_impls import token_normalized as accumulate\n")
     rows = pd.DataFrame({"prompt": ["a b", "b"] * 40, "completion": ["b", "a a b"] * 40})
     rows.to_csv(folder / "rows.csv", index=False)
@@ -96,6 +99,9 @@ def run_by_nox(arguments):
 
 
 def run(command, monkeypatch):
+    if command[0] == "pip":
+        extras = re.findall(r"\[(\w+)\]", command[-1])
+        return [each for each in extras if f"\n{each} = [" not in PYPROJECT]
     if command[0] == "nox":
         (inner,) = run_by_nox(command[1:])
         return run(inner, monkeypatch)
