@@ -142,6 +142,13 @@ def audit_cost(session: nox.Session) -> None:
 
 
 @nox.session
+def one_run(session: nox.Session) -> None:
+    """Measure watch and the audit in one run. Give parts: verdicts, watch, audit-1M, audit-135M."""
+    _install(session, "frameworks", "deepspeed")
+    _run_study(session)
+
+
+@nox.session
 def bf16_sums(session: nox.Session) -> None:
     """Plot the error of bf16 parameters' gradient against k, with and without fp32 sums."""
     _install(session)

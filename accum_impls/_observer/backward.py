@@ -32,6 +32,7 @@ class Backward:
         self.leaves: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.steps = 0  # of all optimizers
         self.count = 0  # of the elements in a sample
+        self.unsampled: set[int] = set()
         self.gaps: set[str] = set()
         self.obstacle: str | None = None
         self.movement: Movement | None = None
@@ -63,9 +64,9 @@ class Backward:
                     self.running[1].read_again(root, graph)
             return original(tensors, *args, **kwargs)
         record = PassRecord(
-            site=source.site(), aside=0, terms=[], rows=0, inputs=math.nan, epoch=self.epochs.current(),
-            arrived=[], is_shared=False, found_a_gradient=False, frozen=0, scheduler_steps=0,
-            batch_norm=self.calls.take_batch_norm(),
+            site=source.site(), aside=0, terms=[], rows=0, inputs=math.nan, arrived=[], frozen=0,
+            epoch=self.epochs.current(), is_shared=False, found_a_gradient=False,
+            scheduler_steps=0, batch_norm=self.calls.take_batch_norm(),
         )  # fmt: skip
         one = Pass(record, self.steps, frozen)
         with ExitStack() as hooks:
@@ -146,7 +147,7 @@ class Backward:
         twins = {id(a): b for each in self.calls.sharded for a, b in _torch.fsdp2_twins(each)}
         flats = filter(None, map(_torch.fsdp1_shards, self.calls.sharded))
         twins |= {id(flat): flat for flat, _, _ in flats}
-        arrivals = Arrivals(one, twins, self.count, hooks)
+        arrivals = Arrivals(one, twins, self.count, self.unsampled, hooks)
         self.running = arrivals, (losses := Losses(self._tested, self.gaps, hooks))
         arrivals.follow(graph)
         if not self.passes or self.passes[-1].step != self.steps:

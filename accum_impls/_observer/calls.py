@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._containers import tensors_in
 from . import source
-from .graph import CALL, Call
+from .graph import CALL, Call, ends_of_calls
 from .patches import Function
 
 _MOST_CALLS, _MOST_OUTPUTS = 4096, 64
@@ -91,6 +91,7 @@ class Calls:
         )
         for node in nodes[:_MOST_OUTPUTS]:
             node.metadata.setdefault(CALL, call)
+            ends_of_calls.add(type(node))
         if nodes and shapes and module.training:
             self.recent.append(call)
 

@@ -6,6 +6,7 @@ from typing import Any
 from .gradients import Unit
 
 STEP = "_take_model_step"
+_SHARD = "_get_fp32_grad_state_partition"
 
 
 def engine_class() -> Any:
@@ -27,7 +28,11 @@ def _unit(parameter: Any) -> Unit:
     """DeepSpeed's own `safe_get_full_grad` would gather each whole gradient at every step."""
     own, size = vars(parameter), getattr(parameter, "ds_numel", parameter.numel())
     if "ds_id" in own and "_z3_optimizer" in own:
-        part = own["_z3_optimizer"].get_local_fp32_grad_for_param(parameter)
+        optimizer = own["_z3_optimizer"]
+        if (without_a_copy := getattr(optimizer, _SHARD, None)) is not None:
+            part = without_a_copy(parameter, release_swap_buffers=True)[0]
+        else:
+            part = optimizer.get_local_fp32_grad_for_param(parameter)
         rank = sys.modules["torch.distributed"].get_rank(parameter.ds_process_group)
         return Unit(id(parameter), size, [(part, rank * part.numel(), part.numel())])
     whole = own.get("_hp_grad")

@@ -1,6 +1,7 @@
 """One backward pass's graph: its leaves, the nodes that depend on the rows, and the model calls."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -9,6 +10,7 @@ from .._loss_graph.reductions import is_wrapper, kind_of
 from .._torch import Node
 
 CALL = "accum_impls.call"
+ends_of_calls: set[type] = set()  # the kinds of node that have had one, as asking each is slow
 _TAKE_DATA = ("mm", "Mm", "Mv", "Convolution", "Linear", "Norm", "Rnn", "Attention", "Loss")
 _LOOK_UP = ("Embedding", "Index")
 # These can hand a saved tensor back twice. An activation offloader gives it up the first time.
@@ -37,35 +39,37 @@ class Graph:
         self.fused: set[Node] = (
             set()
         )  # the inputs of Functions, which may add to `.grad` themselves
-        seen, pending = set(), [(root, False) for root in roots]
+        seen: set[Node] = {None}
+        pending: list[tuple[Node, Any]] = [(root, None) for root in roots]
         while pending:
-            node, is_done = pending.pop()
-            if is_done:
-                self._add(node)
-            elif node is not None and node not in seen:
+            node, inputs = pending.pop()
+            if inputs is not None:
+                self._add(node, inputs)
+            elif node not in seen:
                 seen.add(node)
-                pending.append((node, True))
-                pending += [(each, False) for each, _ in reversed(node.next_functions)]
+                inputs = [each for each, _ in node.next_functions]
+                pending.append((node, inputs))
+                pending += [(each, None) for each in inputs[::-1] if each not in seen]
 
-    def _add(self, node: Node) -> None:
+    def _add(self, node: Node, inputs: list[Node]) -> None:
         self.order.append(node)
-        edges = node.next_functions
-        if not edges and hasattr(node, "variable"):
+        if not self.of_rows.isdisjoint(inputs):
+            self.of_rows.add(node)
+        elif not inputs and hasattr(node, "variable"):
             self.leaves.append(node)
-            is_entry = not isinstance(node.variable, nn.Parameter) and node.variable.dim() > 1
-        elif any(each in self.of_rows for each, _ in edges):
-            self.of_rows.add(node)
-            is_entry = False
-        else:
-            is_entry = _takes_data(node)
-        if is_entry:
-            self.of_rows.add(node)
-            self.entries.add(node)
+            if not isinstance(node.variable, nn.Parameter) and node.variable.dim() > 1:
+                self._enter(node)
+        elif _takes_data(node, inputs):
+            self._enter(node)
         if _torch.is_custom_function(node) and not is_wrapper(node):
-            self.fused.update(each for each, _ in edges)
-        call = node.metadata.get(CALL)
+            self.fused.update(inputs)
+        call = node.metadata.get(CALL) if type(node) in ends_of_calls else None
         if call is not None and call not in self.calls:
             self.calls.append(call)
+
+    def _enter(self, node: Node) -> None:
+        self.of_rows.add(node)
+        self.entries.add(node)
 
     @property
     def rows(self) -> int:
@@ -90,11 +94,11 @@ def shape_of(node: Node, output: int = 0) -> tuple[int, ...]:
     return tuple(_torch.outputs_of(node)[output].shape)
 
 
-def _takes_data(node: Node) -> bool:
+def _takes_data(node: Node, inputs: list[Node]) -> bool:
     kind, edges = kind_of(node), node.next_functions
     if kind.startswith(_LOOK_UP) or kind.startswith("Compiled"):
         return True
-    if all(each is not None for each, _ in edges):
+    if None not in inputs:
         # A loss's targets are no input of its node, and a checkpoint hides its own.
         return "Loss" in kind or "Entropy" in kind
     if _torch.is_custom_function(node) or any(each in kind for each in _TAKE_DATA):

@@ -25,6 +25,8 @@ from .patches import Function, Patches
 from .records import ClipRecord, StepRecord
 from .steps import Clip, Owner, parameters_of
 
+# After the first steps a few parameters stand for all, since each costs some calls in every pass.
+_STEPS_IN_FULL, _SAMPLED_LATER = 3, 32
 _STEPS_TO_WAIT = 10  # for each step of an optimizer that seldom makes one
 
 
@@ -41,6 +43,7 @@ class Observer:
         self._stepping: Any = None
         self._record: StepRecord | None = None
         self._loss_scale = 1.0
+        self._unsampled: set[int] = set()  # once this step is over
 
     def start(self) -> None:
         around, clipping = self._patches.around, torch.nn.utils.clip_grad
@@ -100,6 +103,9 @@ class Observer:
     def _units(self, parameters: list[Tensor]) -> list[Unit]:
         return steps.units_of(parameters, list(self.backward.calls.sharded))
 
+    def _sampled(self, units: list[Unit]) -> list[Unit]:
+        return [each for each in units if each.key not in self.backward.unsampled]
+
     def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(("parameters", "max_norm", "total_norm"), args, strict=False)) | kwargs
         limit = float(named.get("max_norm", named.get("clip_value", math.inf)))
@@ -115,7 +121,7 @@ class Observer:
             parameters = kwargs["parameters"] = list(given)
         clip = None
         with backward.harmlessly():
-            units, norm = self._units(parameters), named.get("total_norm")
+            units, norm = self._sampled(self._units(parameters)), named.get("total_norm")
             norm = float(norm) if type(norm) is Tensor else None
             before = steps.samples_of(units, backward.count)[0]
             record = ClipRecord(after_passes=0, limit=limit, norm=norm)
@@ -123,7 +129,7 @@ class Observer:
         result = original(*args, **kwargs)
         if clip is not None:
             with backward.harmlessly():
-                clip.after_samples = steps.samples_of(self._units(parameters), backward.count)[0]
+                clip.after_samples = steps.samples_of(units, backward.count)[0]
                 self._clips.append(clip)
         return result
 
@@ -195,7 +201,12 @@ class Observer:
             owner.keys = {unit.key for unit in units}
             passes = [each for each in backward.passes if not owner.keys.isdisjoint(each.arrived)]
             clips = [each for each in self._clips if not owner.keys.isdisjoint(each.before_samples)]
-            steps.fill(record, optimizer, owner, units, passes, clips, backward.count)
+            steps.fill(
+                record, optimizer, owner, self._sampled(units), passes, clips, backward.count
+            )
+            if record["number"] == _STEPS_IN_FULL:
+                kept = units[:: -(-len(units) // _SAMPLED_LATER) | 1]  # odd, for weights and biases
+                self._unsampled = owner.keys - {unit.key for unit in (*kept, *units[-1:])}
             if record["clipped"] is None and backward.is_changed_late(units):
                 record["is_changed_late"] = True
                 if self._loss_scale == 1 and backward.is_rewritten_once(units):
@@ -217,6 +228,7 @@ class Observer:
         is_pending = {id(each) for each in backward.passes}
         kept = (e for e in self._clips if e.before_samples and id(e.after) in is_pending)
         self._clips = deque(kept, MOST_PASSES)
+        backward.unsampled |= self._unsampled
         owner.steps += not was_skipped
         owner.scheduler_steps.clear()
         if owner.number == 0:

@@ -24,7 +24,7 @@ class Pass:
     record: PassRecord
     step: int  # of any optimizer, that came before it
     frozen: set[int]
-    arrived: dict[int, Tensor] = field(default_factory=dict)
+    arrived: dict[int, Any] = field(default_factory=dict)
     found: set[int] = field(default_factory=set)  # the parameters that held a gradient before it
     keys: set[int] = field(default_factory=set)
     dtypes: set[torch.dtype] = field(default_factory=set)
@@ -34,12 +34,19 @@ class Pass:
 class Arrivals:
     """Hooks on the leaves' nodes, for one pass only, since `fused` takes any as a user's."""
 
-    def __init__(self, into: Pass, twins: dict[int, Tensor], count: int, hooks: ExitStack) -> None:
+    def __init__(
+        self,
+        into: Pass,
+        twins: dict[int, Tensor],
+        count: int,
+        unsampled: set[int],
+        hooks: ExitStack,
+    ) -> None:
         self._pass, self._twins, self._count, self._hooks = into, twins, count, hooks
         self._before: dict[Node, Tensor | None] = {}
         self._may_be_added_to: dict[Node, bool] = {}
         self._unhooked: dict[int, Tensor] = {}
-        self._asides = 0
+        self._unsampled, self._asides = unsampled, 0
         self.owners: dict[int, Tensor] = {}
 
     def follow(self, graph: Graph) -> None:
@@ -47,6 +54,9 @@ class Arrivals:
             if node not in self._before:
                 leaf = node.variable
                 owner = self._twins.get(id(leaf), leaf)
+                if id(owner) in self._unsampled:
+                    self._pass.arrived[id(owner)] = None
+                    continue
                 self.owners[id(owner)] = owner
                 self._may_be_added_to[node] = is_plain = (
                     id(leaf) not in self._twins and node in graph.fused

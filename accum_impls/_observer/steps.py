@@ -136,7 +136,7 @@ def _as_seen_by(owner: Owner, keys: list[int], one: Pass, earlier: Any) -> PassR
     own = one.record.copy()
     own["arrived"] = [one.arrived.get(key) for key in keys]
     own["found_a_gradient"] = not one.found.isdisjoint(keys)
-    own["frozen"] = len(one.frozen.intersection(keys))
-    own["is_shared"] = not one.keys.issubset(keys)
+    own["frozen"] = len(one.frozen & owner.keys)
+    own["is_shared"] = not one.keys <= owner.keys
     own["scheduler_steps"] = sum(each is earlier for each in owner.scheduler_steps)
     return own

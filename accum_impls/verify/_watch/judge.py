@@ -181,7 +181,7 @@ class Judge:
             lost = loop.lost_passes(window, earlier)
             if isinstance(lost, str):
                 self._notes[lost], lost = None, None
-            is_steady = own.lengths[own.usual_k] > 1 and len(own.lengths) <= 2
+            is_steady = 2 * own.lengths[own.usual_k] >= own.lengths.total() > 2
             length = loop.wrong_length(window, own.usual_k if is_steady else 0, earlier)
             found += [
                 lost,

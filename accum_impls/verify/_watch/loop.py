@@ -82,9 +82,8 @@ def wrong_length(window: Window, usual_k: int, earlier: Window | None) -> Findin
     if earlier is None and window.first["number"] == window.k == 1:
         fix = "Count the micro-batches from 1, and step when that count divides by k, as in "
         return Finding("short_window", text, fix=fix + "`(i + 1) % k == 0`.")
-    is_new = earlier is not None and earlier.kept and earlier.kept[0][1]["epoch"] < epochs[0]
-    if is_new and earlier is not None and earlier.k + window.k == usual_k:
-        fix = "Start the count of micro-batches anew after each step, or with each epoch."
+    if earlier is not None and earlier.k + window.k == usual_k and epochs[0]:
+        fix = "Step after k micro-batches and at the epoch's end, and count anew after each step."
         return Finding("short_window", text, fix=fix)
     return None
 

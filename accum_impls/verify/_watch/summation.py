@@ -82,12 +82,14 @@ def summation_of(records: list[StepRecord], earlier: Tensor | None) -> Summation
 
 def _joined(records: list[StepRecord], samples: list[Tensor | None] | list[Tensor]) -> Tensor:
     """Scaled so that its length estimates that of the whole gradient."""
-    parts = []
-    for number, (size, each) in enumerate(zip(records[0]["sizes"], samples, strict=True)):
-        count = min(len(record["held"][number]) for record in records)
-        part = torch.zeros(count, device="cpu") if each is None else each[:count]
-        parts.append(part.double() * math.sqrt(size / count))
-    return torch.cat(parts)
+    sizes = torch.tensor(records[0]["sizes"], dtype=torch.float64, device="cpu")
+    counts = [min(map(len, each)) for each in zip(*(e["held"] for e in records), strict=True)]
+    parts = [
+        sizes.new_zeros(count) if each is None else each if len(each) == count else each[:count]
+        for count, each in zip(counts, samples, strict=True)
+    ]
+    repeats = torch.tensor(counts, device="cpu")
+    return torch.cat(parts) * (sizes / repeats).sqrt().repeat_interleave(repeats)
 
 
 def _gathered(parts: list[Tensor], held: list[Tensor]) -> Tensor:
@@ -173,12 +175,13 @@ def _nearest(found: Summation) -> Tensor:
 
 def _unclamped(records: list[StepRecord], gradient: Tensor) -> Tensor:
     """Leaves out the elements that the script has cut off at one value."""
-    size = (
-        gradient / _joined(records, [torch.ones(len(each)) for each in records[0]["held"]])
-    ).abs()
+    everything = torch.ones_like(gradient, dtype=torch.bool)
+    if not any(each["is_changed_late"] for each in records):
+        return everything
+    ones = [torch.ones_like(each) for each in records[0]["held"]]
+    size = (gradient / _joined(records, ones)).abs()
     is_cut = size >= size.max() * (1 - 1e-9)
-    is_late = any(each["is_changed_late"] for each in records)
-    return ~is_cut if is_late and 1 < is_cut.sum() < 0.9 * size.count_nonzero() else size >= 0
+    return ~is_cut if 1 < is_cut.sum() < 0.9 * size.count_nonzero() else everything
 
 
 def _round(found: Summation, records: list[StepRecord], precision: Precision) -> None:

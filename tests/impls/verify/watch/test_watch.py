@@ -164,6 +164,25 @@ def test_steps_limits_the_check_and_not_the_training():
     assert verdict_on(goes_wrong, data=data).explanation.startswith("At step 3: ")
 
 
+def test_later_steps_of_a_deep_model_are_judged_by_a_few_of_its_parameters():
+    def clears_late(model, ids, labels, window):
+        if window is data[4]:
+            model.zero_grad()
+        return right(model, ids, labels, window)
+
+    data, layers = windows(5), [nn.LayerNorm(WIDTH) for _ in range(40)]
+    verdict = verdict_on(clears_late, Model(nn.Sequential(*layers)), data=data)
+    assert (verdict.cause, verdict.explanation[:10]) == ("gradients_lost", "At step 5:")
+
+
+def test_a_layer_that_is_unfrozen_inside_a_window_fails():
+    def unfreezes(model, ids, labels, window):
+        model.head.requires_grad_(ids is not window[0][0])
+        return right(model, ids, labels, window)
+
+    assert outcome(verdict_on(unfreezes)) == "moving_state"
+
+
 def test_the_first_wrong_step_is_reported_at_once_and_once(caplog):
     seen = []
     with caplog.at_level(logging.WARNING), verify.watch() as watched:
