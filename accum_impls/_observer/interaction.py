@@ -155,8 +155,11 @@ def _shows_a_mix(node: Node, first: Tensor | None, last: Tensor | None, call: Ca
     if not has_rows or shape[0] % rows:
         return False
     spans = [int(each.reshape(rows, -1).any(1).sum()) for each in (first, last)]
+    if _overlap(first, last):
+        return max(spans) > 1
     # Without an overlap, the first axis may be time.
-    return max(spans) > 1 if _overlap(first, last) else call.has_rows_first and max(spans) == rows
+    is_of_rows = call.has_rows_first and len(shape) > 2 and shape[0] == rows != shape[1]
+    return is_of_rows and max(spans) == rows
 
 
 def _is_embedded(node: Node, ids: tuple[int, ...], embedded: tuple[int, ...]) -> bool:

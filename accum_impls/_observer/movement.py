@@ -58,10 +58,12 @@ class Movement:
             if not _always_change(values) or (is_collected and self._start is not None):
                 continue
             only_grows = bool((values[1] >= values[0]).all())  # as a tally for the log does
-            is_slow = bool((values[1] - values[0]).norm() < 0.5 * values[0].norm())
+            # A buffer that is filled anew for each micro-batch changes by more.
+            is_slow = bool((values[1] - values[0]).norm() < 0.65 * values[0].norm())
             is_read = "." in path and path.rpartition(".")[0].partition(".")[0] in self._carried
-            is_kept = (kind == "weights" and is_slow) or (kind == "buffer" and not only_grows)
-            if is_kept or path in self._carried:
+            is_kept = kind == "buffer" and not only_grows
+            is_kept |= kind == "weights" and is_slow and len(shape) > 1
+            if is_kept or (path in self._carried and (is_slow or kind == "number")):
                 found[path] = True
             elif is_read and kind == "tensor" and is_slow and not only_grows:
                 found[path] = False

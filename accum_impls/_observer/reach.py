@@ -21,7 +21,17 @@ _SAME_PLACE = ("Alias", "ToCopy", "NativeDropout", "LogSigmoid", "Gelu", "Prelu"
 _MOVES = ("Permute", "Select", "Slice", "Squeeze", "T", "Transpose", "Unsqueeze", "View")
 _BY_INDEX = ("Index", "Gather", "MaskedS", "Scatter", "Topk", "Sort", "Take")
 _ALONG_A_DIM = ("Softmax", "Logsumexp", "Cum", "Norm", "Var", "Std", "Amax", "Amin", "Max", "Min")
-_WITHIN_A_ROW = ("Conv", "Pool", "Attention", "Upsample", "GroupNorm", "pad", "Pad", "NllLoss")
+_WITHIN_A_ROW = (
+    "Conv",
+    "Pool",
+    "Attention",
+    "Upsample",
+    "GroupNorm",
+    "pad",
+    "Pad",
+    "NllLoss",
+    "GroupedMm",
+)
 
 
 def reached(node: Node, marks: Marks) -> Marks | None:

@@ -49,6 +49,13 @@ class Judge:
 
     def add(self, records: list[StepRecord]) -> None:
         """The records of one step, in the order of the ranks."""
+        try:
+            self._add(records)
+        except Exception as error:  # which must not end the training run
+            self._optimizers[records[0]["optimizer"]].open.clear()
+            self.doubt(f"Step {records[0]['number']} could not be judged: {error!r:.200}.")
+
+    def _add(self, records: list[StepRecord]) -> None:
         first = records[0]
         own = self._optimizers.setdefault(first["optimizer"], _Optimizer())
         own.skipped = own.skipped + 1 if first["was_skipped"] else 0
@@ -182,7 +189,8 @@ class Judge:
             if isinstance(lost, str):
                 self._notes[lost], lost = None, None
             is_steady = 2 * own.lengths[own.usual_k] >= own.lengths.total() > 2
-            length = loop.wrong_length(window, own.usual_k if is_steady else 0, earlier)
+            full = next((each for each in own.recent if each.k == own.usual_k), None)
+            length = loop.wrong_length(window, full if is_steady else None, earlier)
             found += [
                 lost,
                 length,

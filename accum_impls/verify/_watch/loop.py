@@ -68,14 +68,17 @@ def lost_passes(window: Window, earlier: Window | None) -> Finding | str | None:
     return Finding("gradients_lost", text)
 
 
-def wrong_length(window: Window, usual_k: int, earlier: Window | None) -> Finding | None:
+def wrong_length(window: Window, full: Window | None, earlier: Window | None) -> Finding | None:
+    """`full` has the length that most windows have."""
     epochs = [one["epoch"] for (rank, _), one in window.micro_batches if rank == 0]
     if len(set(epochs)) > 1:
         left = epochs.count(epochs[0])
         text = f"The epoch's last {left} micro-batches got no step of their own, and went into the "
         return Finding("short_window", text + "next epoch's first.", fix=STEP_ON_IT)
-    if not (epochs and window.k < usual_k):
+    if full is None or not (epochs and window.k < (usual_k := full.k)):
         return None
+    if len(sizes := {*window.rows, *full.rows}) > 1 or sizes <= {0, 1}:
+        return None  # a split by tokens makes any number of micro-batches
     text = (
         f"This step has {window.k} micro-batch{'es' * (window.k > 1)}, and should have {usual_k}."
     )

@@ -48,7 +48,9 @@ class Case:
 
     def is_of_the_split(self, factor: float) -> bool:
         sizes = {self.window.k, self.usual_k, self.window.ranks} - {0, 1}
-        return any(self.series.is_near(factor, size**power) for size in sizes for power in (1, -1))
+        return any(
+            self.series.is_near(factor, size**power) for size in sizes for power in (1, -1, -2)
+        )
 
 
 def judge_weights(case: Case) -> Finding | float:
@@ -137,17 +139,25 @@ def _of_a_coefficient(case: Case, factors: tuple[float, ...]) -> Finding | None:
     if case.window.k < k and any(series.is_near(each, 1 / k) for each in divided):
         return _by_formula(case, math.prod(factors) * k)
     for each in suspects:
-        sharing = [one for one in terms if _made_of(one, one.weight * one.count / each) is not None]
+        sharing = [one for one in terms if _has_the_factor(one, each)]
         if each in divided and series.is_near(1 / each, k) and 2 < k != len(sharing):
             return _by_formula(case, math.prod(factors) * k)
+        if each > 1 and any(_is_multiplied_by(e, each) for e in case.others if e not in sharing):
+            # The whole loss is multiplied to undo an average that only the other terms need undone.
+            return _by_formula(case, math.prod(factors) / each)
         if each in divided and series.is_near(1 / each, len(sharing)):
             continue  # an average of those terms
-        if len(sharing) == len(terms) or (each in divided and each != 0.5):
+        if each > 1 or len(sharing) == len(terms) or (each in divided and each != 0.5):
             text = (
                 f"It has a further factor of {each:g}, which may be meant or come from the split."
             )
             return Finding(UNDECIDED, text)
     return None
+
+
+def _has_the_factor(series: Series, factor: float) -> bool:
+    own = _made_of(series, series.weight * series.count) or ()
+    return any(series.is_near(each, factor) for each in own)
 
 
 def _of_a_factor(case: Case) -> Finding:
@@ -171,7 +181,9 @@ def _of_a_factor(case: Case) -> Finding:
             return named
     for name in () if is_plain or not is_a_sum else series.counts:
         is_meant = _is_multiplied_by(series, series.weight * series.counts[name])
-        if name.startswith("mask") and not is_meant and (named := _by_formula(case, 1, name)):
+        own = (series.counts[name], series.filled[0].term["counts"][name])
+        is_its_count = name.startswith("mask") or any(_is_divided_by(series, e) for e in own)
+        if is_its_count and not is_meant and (named := _by_formula(case, 1, name)):
             return named
     if not case.is_alone and k > 1 and _made_of(series, scale / k) is not None:
         text = f"Each micro-batch adds {scale / k:.4g} × its mean, so it counts {scale:.4g} times. "
@@ -298,13 +310,13 @@ def _is_whole(series: Series, number: float) -> bool:
 def _denominator(series: Series) -> float:
     """The nearest to its count of those that it is divided by, since the rest is a coefficient."""
     whole = [e for e in (*series.term["divisors"], over(1, series.weight)) if _is_whole(series, e)]
-    return min(whole, key=lambda each: abs(math.log(each / (series.count or 1))), default=0.0)
+    return min(whole, key=lambda each: abs(math.log(each / max(series.count, 1))), default=0.0)
 
 
 def _miscount(case: Case) -> Finding | None:
     """A denominator that follows the data, and is not the count. A constant may be meant."""
     series, value = case.series, _denominator(case.series)
-    term, counts = series.term, {name: n for name, n in series.counts.items() if n}
+    term, counts = series.term, {name: n for name, n in series.counts.items() if n > 0}
     name = min(counts, key=lambda each: abs(math.log(counts[each] / (value or 1))), default="")
     name = name if name.startswith("count over") else next(iter(counts), "")
     count = counts.get(name, 1)

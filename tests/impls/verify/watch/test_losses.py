@@ -170,6 +170,15 @@ LOSSES = {
     ),
     "a penalty": (lambda m, x, y, w: right(m, x, y, w) + 0.01 * decay(m) / K, "pass"),
     "an undivided penalty": (lambda m, x, y, w: right(m, x, y, w) + decay(m), "not_divided"),
+    "a term that is multiplied with the rest": (
+        lambda m, x, y, w: (right(m, x, y, w) + 0.1 * m(x).square().mean()) * K / K,
+        "not_divided",
+    ),
+    "a term that is divided twice": (
+        lambda m, x, y, w: (K * right(m, x, y, w) + 0.1 * m(x).square().mean() / K**2) / K,
+        "inconclusive",
+    ),
+    "undivided sums by rows": (lambda m, x, y, w: m(x).square().sum() / len(x), "not_divided"),
     "an undivided term": (with_a_literal, "not_divided"),
     "undivided smoothing": (
         lambda m, x, y, w: F.cross_entropy(pooled(m, x), y[:, 0], label_smoothing=0.2),
@@ -200,6 +209,10 @@ LOSSES = {
     ),
     "weights from the rows": (balanced, "batch_coupled"),
     "whitened rewards": (whitened, "inconclusive"),
+    "signed rewards over a constant": (
+        lambda m, x, y, w: (chosen(m, x, y) * (y >= 0) * -torch.rand(4, 1)).sum() / 72,
+        "inconclusive",
+    ),
     "a factor": (lambda m, x, y, w: 5 * right(m, x, y, w), "inconclusive"),
     "a factor of k": (lambda m, x, y, w: K * right(m, x, y, w), "inconclusive"),
     "a constant": (lambda m, x, y, w: entropy(m(x), y) / 100, "inconclusive"),
@@ -224,5 +237,5 @@ def test_other_losses(name):
     loss, expected = LOSSES[name]
     verdict = verdict_on(loss)
     assert outcome(verdict) == expected, verdict
-    assert "raised" not in verdict.explanation
+    assert "could not be" not in verdict.explanation
     assert ("{micro_batch}" in (verdict.fix or "")) == (expected == "inconclusive")

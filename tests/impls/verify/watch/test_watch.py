@@ -183,6 +183,23 @@ def test_a_layer_that_is_unfrozen_inside_a_window_fails():
     assert outcome(verdict_on(unfreezes)) == "moving_state"
 
 
+def test_windows_of_any_length_pass_where_the_rows_are_split_by_tokens():
+    data = [windows(1, k, 4 // k, seed)[0] for seed, k in enumerate((1, 2, 2, 1, 1, 2))]
+    verdict_on(data=data).assert_passed()
+
+
+def test_a_buffer_that_is_filled_anew_is_no_moving_state():
+    model, noise = Model(), torch.zeros(4, 6, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with verify.watch() as watched:
+        for window in windows(3):
+            for ids, labels in window:
+                (entropy(model(ids) * noise.normal_(), labels) / count(window)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    watched.verdict.assert_passed()
+
+
 def test_the_first_wrong_step_is_reported_at_once_and_once(caplog):
     seen = []
     with caplog.at_level(logging.WARNING), verify.watch() as watched:
