@@ -191,8 +191,6 @@ class Observer:
 
     def _look_at(self, optimizer: Any, find_units: Callable[[], list[Unit]] | None = None) -> None:
         backward, owner = self.backward, self._owners.setdefault(optimizer, Owner())
-        if owner.number is None:
-            owner.number, self._optimizers = self._optimizers, self._optimizers + 1
         self._stepping, self._record = optimizer, steps.empty_record(optimizer, owner)
         record = self._record
         with backward.harmlessly():
@@ -204,7 +202,7 @@ class Observer:
             steps.fill(
                 record, optimizer, owner, self._sampled(units), passes, clips, backward.count
             )
-            if record["number"] == _STEPS_IN_FULL:
+            if record["number"] == _STEPS_IN_FULL and passes:
                 kept = units[:: -(-len(units) // _SAMPLED_LATER) | 1]  # odd, for weights and biases
                 self._unsampled = owner.keys - {unit.key for unit in (*kept, *units[-1:])}
             if record["clipped"] is None and backward.is_changed_late(units):
@@ -214,12 +212,20 @@ class Observer:
             if backward.movement is not None and owner.number == 0:
                 record["moved"] = backward.movement.moved()
         record["obstacle"] = backward.obstacle or record["obstacle"]
+        if not (record["passes"] or record["obstacle"] or any(e.any() for e in record["at_step"])):
+            self._record = None  # a step on nothing, as DeepSpeed makes to set up the optimizer
+            return
+        if owner.number is None:
+            owner.number, self._optimizers = self._optimizers, self._optimizers + 1
+        record["optimizer"] = owner.number
         record["loss_scale"], record["gaps"] = self._loss_scale, sorted(backward.gaps)
         record["epoch_batches"] = backward.epochs.batches
 
     def _finish(self, optimizer: Any, *, was_skipped: bool = False) -> None:
         backward, owner, record = self.backward, self._owners[optimizer], self._record
         self._stepping = self._record = backward.obstacle = None
+        if record is None:
+            return
         awaited = {key for each in self._owners.values() for key in each.keys}
         backward.use_up(owner.keys, awaited, _STEPS_TO_WAIT * len(self._owners))
         for clip in self._clips:
@@ -237,12 +243,8 @@ class Observer:
                 is_plain = backward.engine is None and not backward.calls.sharded
                 own = parameters_of(optimizer)
                 backward.movement = Movement([*own, *backward.leaves.values()], own * is_plain)
-        if record is not None:
-            record["was_skipped"], record["unused_calls"] = (
-                was_skipped,
-                backward.calls.take_unused(),
-            )
-            self._on_step(record)
+        record["was_skipped"], record["unused_calls"] = was_skipped, backward.calls.take_unused()
+        self._on_step(record)
 
 
 def _innermost(optimizer: Any) -> Any:

@@ -27,8 +27,9 @@ _VERDICTS = (
     "for unseen ones."
 )
 _WATCH = (
-    "Two processes train a Llama of 135M parameters with SGD, on 4 micro-batches of 4 × 64 tokens, "
-    "in bench/studies/one_run_job.py. One is inside watch(). They take turns after each step. The "
+    "Two processes train a Llama of 135M parameters with SGD, on 4 micro-batches of 2 × 64 tokens, "
+    "in bench/studies/one_run_job.py. One is inside watch(). They take turns after each step. On a "
+    "CPU each has one thread, and the times are those of the processor. The "
     "first four steps include the test of the rows and the looks at the script's state."
 )
 _AUDIT = (

@@ -213,6 +213,28 @@ def test_the_flight_recorder():
     assert _torch.pending_nccl_collectives() == []
 
 
+def test_the_names_that_the_observer_replaces(monkeypatch):
+    seen, layer = [], nn.BatchNorm1d(2)
+    monkeypatch.setattr(nn.utils.clip_grad, _torch.CLIP_WITH_NORM, lambda *_: seen.append("clip"))
+    monkeypatch.setattr(nn.Module, _torch.MODULE_CALL, lambda *_: seen.append("call"))
+    layer(None)
+    nn.utils.clip_grad_norm_(layer.parameters(), 1)
+    assert seen == ["call", "clip"]
+    assert _torch.is_batch_norm(layer)
+    assert _torch.is_saved_buffer(layer, "running_mean")
+    assert _torch.own_modules(nn.Sequential(layer)) == {"0": layer}
+
+
+def test_a_nodes_unpack_hooks_and_whether_it_runs():
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.detach):
+        result = torch.ones((), requires_grad=True).exp()
+    node, seen = result.grad_fn, []
+    assert _torch.unpack_hooks(node) == [torch.detach]
+    node.register_hook(lambda *_: seen.append(_torch.is_running(node)))
+    result.backward()
+    assert (seen, _torch.is_running(node)) == ([True], False)
+
+
 def test_no_other_file_uses_a_private_name_of_torchs():
     def is_private(name):
         return re.search(r"(^|\.)_(?!_)", name)

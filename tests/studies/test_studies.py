@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from accum_bench.report.own_files import PAGES
-from studies import audit_cost, bf16_sums, false_alarms, make_exact_cost, overheads
+from studies import audit_cost, bf16_sums, false_alarms, make_exact_cost, one_run, overheads
 from studies.calibration import page as calibration
 from studies.harness import write_page
 from tests import ROOT
@@ -17,6 +17,7 @@ STORED = {
     "calibration": calibration,
     "false-alarms-8": false_alarms,
     "make-exact": make_exact_cost,
+    "one-run": one_run,
     "overheads": overheads,
 }
 

@@ -137,8 +137,7 @@ class Judge:
         elif any(each["sizes"] != first["sizes"] for each in records):
             self.doubt("The ranks train different parameters, as the stages of a pipeline do.")
         elif not any(each["passes"] for each in records):
-            if any(sample.any() for each in records for sample in each["at_step"]):
-                self.doubt(f"The gradient of step {first['number']} came from no backward() call.")
+            self.doubt(f"The gradient of step {first['number']} came from no backward() call.")
         else:
             return False
         return True

@@ -200,6 +200,13 @@ def test_a_buffer_that_is_filled_anew_is_no_moving_state():
     watched.verdict.assert_passed()
 
 
+def test_a_step_that_only_sets_up_an_optimizer_is_not_counted():
+    with verify.watch(steps=1) as watched:
+        torch.optim.Adam(Model().parameters()).step()
+        train(Model())
+    watched.verdict.assert_passed()
+
+
 def test_the_first_wrong_step_is_reported_at_once_and_once(caplog):
     seen = []
     with caplog.at_level(logging.WARNING), verify.watch() as watched:
