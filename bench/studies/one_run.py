@@ -1,6 +1,7 @@
 """How often a check of one run is right, and what `watch` and the audit in one run cost."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,8 @@ _WATCH = (
 )
 _AUDIT = (
     "bench/studies/audit_cost_script.py takes three steps of 4 × 4 rows, by itself and under the "
-    "audit in turn. The limit is 1.2 × plain + 5 s. Times are medians, with their range."
+    "audit in turn. The limit is 1.2 × plain + 5 s. Times are medians, with their range. "
+    "A load above the number of cores means that other work slowed the clock's times."
 )
 
 
@@ -57,13 +59,22 @@ def _watch_cost(device: str, steps: int) -> dict[str, Any]:
 
 def _audit_cost(size: str, device: str, repeats: int) -> dict[str, Any]:
     script = Path(__file__).with_name("audit_cost_script.py")
-    plain, found = [sys.executable, str(script), size, device, "4", "4"], {}
+    plain = [sys.executable, str(script), size, device, "4", "4"]
+    found: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
         audit = [sys.executable, "-m", "accum_bench", "audit", "--json", str(answer), "--", *plain]
-        times = [(seconds_of(plain), seconds_of(audit)) for _ in range(repeats)]
+        times = [(_timed(plain), _timed(audit)) for _ in range(repeats)]
         found["verdict"] = json.loads(answer.read_text())["verdict"]
-    return found | {"plain": [each for each, _ in times], "audit": [each for _, each in times]}
+    for side, name in enumerate(("plain", "audit")):
+        found[name], found[f"{name}_cpu"] = zip(*(each[side] for each in times), strict=True)
+    return found | {"load": os.getloadavg()[0]}
+
+
+def _timed(command: list[str]) -> tuple[float, float]:
+    """On the clock, and on the processor for all its processes together."""
+    before = sum(os.times()[2:4])
+    return seconds_of(command), sum(os.times()[2:4]) - before
 
 
 def _verdict_blocks(cases: list[dict[str, Any]]) -> Iterator[Block]:
@@ -126,10 +137,13 @@ def draw(out: Path, plots: Path) -> Page:
     rows = []
     for name in filter(parts.__contains__, _PARTS[2:]):
         found = parts[name]["found"]
-        share = median(found["audit"]) / (1.2 * median(found["plain"]) + 5)
-        times = [_spread(found[each], 1) for each in ("plain", "audit")]
-        rows.append([name[6:], len(found["plain"]), *times, f"{share:.2f}", found["verdict"]])
-    titles = ["parameters", "repeats", "plain, s", "audit, s", "audit ÷ limit", "verdict"]
+        for clock, key in (("clock", ""), ("processor", "_cpu")):
+            plain, audit = found[f"plain{key}"], found[f"audit{key}"]
+            share = median(audit) / (1.2 * median(plain) + 5)
+            cells = [_spread(plain, 1), _spread(audit, 1), f"{share:.2f}", f"{found['load']:.1f}"]
+            rows.append([name[6:], len(plain), clock, *cells, found["verdict"]])
+    titles = ["parameters", "repeats", "time of the", "plain, s", "audit, s", "audit ÷ limit"]
+    titles += ["load", "verdict"]
     blocks += [Heading("The audit in one run"), _AUDIT, Table(titles, rows)] if rows else []
     commands, machines = (
         dict.fromkeys(e[key] for e in parts.values()) for key in ("command", "machine")
