@@ -28,7 +28,7 @@ class Calls:
         self._on_call = on_call
         self._models: WeakSet[nn.Module] = WeakSet()
         self._outermost: nn.Module | None = None
-        self._trains = False
+        self._trains = self._has_run_a_layer = False
         self._batch_norm: str | None = None
 
     def call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -36,6 +36,7 @@ class Calls:
             return original(module, *args, **kwargs)
         if self._outermost is None:
             return self._call_outermost(original, module, args, kwargs)
+        self._has_run_a_layer = True
         if self._trains and self._batch_norm is None:
             self._note_batch_norm(module, self._outermost)
         return original(module, *args, **kwargs)
@@ -54,7 +55,8 @@ class Calls:
         self._trains = torch.is_grad_enabled()
         if self._trains:
             self._meet(module)
-        self._outermost = module
+        # DDP may be called only to sync, and then runs none of its layers.
+        self._outermost, self._has_run_a_layer = module, not _torch.own_modules(module)
         try:
             output = original(module, *args, **kwargs)
         finally:
@@ -92,7 +94,7 @@ class Calls:
         for node in nodes[:_MOST_OUTPUTS]:
             node.metadata.setdefault(CALL, call)
             ends_of_calls.add(type(node))
-        if nodes and shapes and module.training:
+        if nodes and module.training and self._has_run_a_layer:
             self.recent.append(call)
 
 

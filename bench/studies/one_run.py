@@ -36,7 +36,8 @@ _WATCH = (
 _AUDIT = (
     "bench/studies/audit_cost_script.py takes three steps of 4 × 4 rows, by itself and under the "
     "audit in turn. The limit is 1.2 × plain + 5 s. Times are medians, with their range. "
-    "A load above the number of cores means that other work slowed the clock's times."
+    "The processor's time is that of all processes together. The clock's is left out where other "
+    "work on the machine has slowed the plain run."
 )
 
 
@@ -137,7 +138,8 @@ def draw(out: Path, plots: Path) -> Page:
     rows = []
     for name in filter(parts.__contains__, _PARTS[2:]):
         found = parts[name]["found"]
-        for clock, key in (("clock", ""), ("processor", "_cpu")):
+        was_shared = median(found["plain"]) > 1.2 * median(found["plain_cpu"])
+        for clock, key in [("clock", ""), ("processor", "_cpu")][was_shared:]:
             plain, audit = found[f"plain{key}"], found[f"audit{key}"]
             share = median(audit) / (1.2 * median(plain) + 5)
             cells = [_spread(plain, 1), _spread(audit, 1), f"{share:.2f}", f"{found['load']:.1f}"]

@@ -67,7 +67,7 @@ _CASES = {
     },
     "adversaries": {"stale_gradients": "", "gradients_lost": "clears_each_time"},
     "with_trainer": {
-        "pass": "lora saved bf16, bert own_loss, gpt2 equal loss_type, trl",
+        "pass": "lora saved bf16, bert own_loss, gpt2 equal make_exact, trl",
         "not_divided": "bert, trl own_mean",
         "miscounted_denominator": "gpt2 equal",
     },

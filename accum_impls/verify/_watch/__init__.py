@@ -19,7 +19,7 @@ class Watched:
         self._steps, self._judge, self._exchange = steps, Judge(), Exchange()
         self._observer = Observer(self._on_step, self._on_pass)
         self._answer = self._judged([])
-        self._is_over = False
+        self._is_over = self._was_entered = False
 
     @property
     def verdict(self) -> Verdict:
@@ -34,6 +34,9 @@ class Watched:
     def __enter__(self) -> "Watched":
         if _active:
             raise ValueError("Another watch() is on already. Use its verdict, or end it first.")
+        if self._was_entered:
+            raise ValueError("This watch() has been used. Call watch() again for another block.")
+        self._was_entered = True
         _active.append(self)
         self._observer.start()
         return self

@@ -112,15 +112,10 @@ class Judge:
             f"what the script first does after step {self.last_step}",
         ]
 
-    def steps_in_an_epoch(self) -> int | None:
-        k = self._optimizers[0].usual_k if self._optimizers else 0
-        return -(-self._batches // k) if self._batches and k else None
-
     def _short_window(self) -> str:
-        if (steps := self.steps_in_an_epoch()) and (self._batches or 0) % self._optimizers[
-            0
-        ].usual_k:
-            return f"the epoch's last window, a short one at step {steps:,}"
+        k = self._optimizers[0].usual_k if self._optimizers else 0
+        if self._batches and k and self._batches % k:
+            return f"the epoch's last window, a short one at step {self._batches // k + 1:,}"
         return f"a short window: no step up to {self.last_step} had one"
 
     def _is_unreadable(self, records: list[StepRecord], own: _Optimizer) -> bool:
@@ -233,7 +228,7 @@ class Judge:
         if verdict.cause == "different_samples":
             return verdict
         k, rows, ranks = self._shape
-        rows = rows or 4
+        rows, ranks = rows or 4, ranks if "{ranks}" in command else 1
         options = f"--batch {max(k, 3 - ranks, 1) * rows * ranks} --micro-batch {rows}"
         options += f" --ranks {ranks}" if "{ranks}" in command else ""
         fix = "Compare it with a run on the full batch, with these placeholders where the command "

@@ -8,8 +8,9 @@ import torch
 
 from accum_impls.verify._faults import FIXES, Finding
 from accum_impls.verify._verdict import Verdict, is_undecided
+from accum_impls.verify._watch.case import Case
 from accum_impls.verify._watch.summation import UNDECIDED
-from accum_impls.verify._watch.weights import Case, judge_weights
+from accum_impls.verify._watch.weights import judge_weights
 from accum_impls.verify._watch.window import Series, Window
 
 _COUPLED = (

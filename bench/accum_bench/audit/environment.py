@@ -13,7 +13,6 @@ from accum_bench.audit.probe.settings import Settings
 
 _PROBE = Path(__file__).with_name("probe")
 _LIBRARY = Path(importlib.util.find_spec("accum_impls").origin).parent  # type: ignore
-_NO_CACHE = shutil.ignore_patterns("__pycache__")
 _TURNED_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -35,14 +34,14 @@ def prepare(settings: Settings) -> dict[str, str]:
     (folder / names.SETTINGS_FILE).write_text(json.dumps(asdict(settings)), encoding="utf-8")
     site = folder.parent / "site"
     if not site.exists():
-        shutil.copytree(_PROBE, site / "_accum_probe", ignore=_NO_CACHE)
+        shutil.copytree(_PROBE, site / "_accum_probe")
         shutil.copyfile(_PROBE / "bootstrap.py", site / "sitecustomize.py")
         library = site / "_accum_probe/library"
         for package in ("_loss_graph", "_observer"):
-            shutil.copytree(_LIBRARY / package, library / package, ignore=_NO_CACHE)
+            shutil.copytree(_LIBRARY / package, library / package)
         for module in ("_containers.py", "_torch.py"):
             shutil.copy(_LIBRARY / module, library)
-        compileall.compile_dir(site, quiet=2)
+        compileall.compile_dir(site, quiet=2)  # only what came without its bytecode
     scratch = folder / names.TEMPORARY
     return {
         "PYTHONHASHSEED": "0",  # a vocabulary made from a set has the same order in both runs

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from accum_bench.audit.answer import Answer
 
 _PLACEHOLDERS = "--bs {micro_batch} --ga {accum_steps}"
+_PROCESSES = re.compile(r"(--(?:nproc[-_]per[-_]node|num[-_]processes)[= ])\w+")
 
 
 def audit(runner: Runner) -> "Answer":
@@ -23,7 +25,8 @@ def audit(runner: Runner) -> "Answer":
         finished = runner.run(
             AS_IT_IS, goes_on=options.steps is None, patience_s=options.patience_s
         )
-    return _answer(finished, f"{shlex.join(options.command)} {_PLACEHOLDERS}", options.steps)
+    command = _PROCESSES.sub(r"\1{ranks}", shlex.join(options.command))
+    return _answer(finished, f"{command} {_PLACEHOLDERS}", options.steps)
 
 
 def _answer(finished: Finished, command: str, steps: int | None) -> "Answer":

@@ -1,9 +1,9 @@
 """An audit without placeholders. What it finds is tested with `watch`, which shares its code."""
 
 import json
+import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 
@@ -49,20 +49,18 @@ def test_it_goes_on_to_a_short_last_window(once):
     assert (verdict.cause, verdict.explanation[:10]) == ("short_window", "At step 4:")
 
 
-def test_what_it_cannot_tell_gets_the_command_for_two_runs(once):
-    answer = once(SCRIPTS / "plain.py", 2, 4, "constant", "compile", steps=2)
-    assert (answer.verdict.verdict, len(answer.steps)) == ("inconclusive", 2)
-    assert "accum-bench audit --batch 8 --micro-batch 2 -- " in answer.verdict.fix
-    assert "plain.py 2 4 constant compile --bs {micro_batch}" in answer.verdict.fix
-    assert answer.turned_off == ["torch.compile", "experiment trackers"]
-
-
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="deepspeed is not installed")
-def test_deepspeed_on_two_ranks_passes(once, monkeypatch):
-    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
-    answer = once(*TORCHRUN, "--nproc-per-node=2", SCRIPTS / "with_deepspeed.py", 4, 2, steps=2)
-    answer.verdict.assert_passed()
+def test_what_it_cannot_tell_on_two_ranks_gets_the_command_for_two_runs(once, work):
+    script = (SCRIPTS / "ranks.py").read_text().replace("/ total)", "/ 1000)")
+    (work / "train.py").write_text(
+        script.replace("optimizer =", "torch.compile(model)\noptimizer =")
+    )
+    shutil.copy(SCRIPTS / "common.py", work)
+    answer = once(*TORCHRUN, "--nproc-per-node=2", "train.py", 4, 2, steps=2)
+    assert answer.verdict.verdict == "inconclusive"
     assert [(each["ranks"], each["accumulated_rows"]) for each in answer.steps] == [(2, 16)] * 2
+    assert "accum-bench audit --batch 16 --micro-batch 4 --ranks 2 -- " in answer.verdict.fix
+    assert "--nproc-per-node={ranks} train.py 4 2 --bs {micro_batch}" in answer.verdict.fix
+    assert answer.turned_off == ["torch.compile", "experiment trackers"]
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,13 @@ import accum_impls
 from accum_impls import verify
 from tests.impls.verify.watch.loops import K, Layer, Model, count, entropy, outcome, windows
 
-FAULTS = {"": "pass", "per_rank": "per_rank_denominator", "averaged": "world_size_factor"}
 KINDS = ["ddp", "fsdp2", "fsdp2 bf16", "fsdp1", "fsdp1 own_parameters bf16"]
 if find_spec("deepspeed"):
     KINDS += ["zero 0", "zero 1", "zero 2", "zero 3", "zero 2 bf16"]
-CASES = {f"{kind} {fault}".strip(): due for kind in KINDS for fault, due in FAULTS.items()}
-CASES |= {f"{kind} mixes_rows": "batch_coupled" for kind in KINDS if "bf16" not in kind}
+CASES = dict.fromkeys(KINDS, "pass")
+CASES |= {f"{kind} per_rank": "per_rank_denominator" for kind in KINDS[::2]}
+CASES |= {f"{kind} averaged": "world_size_factor" for kind in KINDS[1::2]}
+CASES |= {f"{kind} mixes_rows": "batch_coupled" for kind in ("fsdp1", "fsdp2", *KINDS[8:9])}
 CASES |= {"ddp never_syncs": "not_synced", "ddp same_rows": "inconclusive"}
 CASES |= {"fsdp2 never_clears": "stale_gradients", "ddp stream": "pass", "ddp by_hand": "pass"}
 

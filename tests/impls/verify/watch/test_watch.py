@@ -224,7 +224,9 @@ def test_bad_steps_are_refused(steps):
 
 
 def test_two_at_once_are_refused():
-    with verify.watch(), pytest.raises(ValueError, match="Another"), verify.watch():
+    with verify.watch() as first, pytest.raises(ValueError, match="Another"), verify.watch():
+        pass
+    with pytest.raises(ValueError, match="has been used"), first:
         pass
 
 
