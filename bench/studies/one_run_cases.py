@@ -113,7 +113,7 @@ def verdicts() -> Iterator[dict[str, Any]]:
 
 
 def _watched(script: Path, words: list[str], folder: str) -> dict[str, Any]:
-    steps, before = [], (sys.argv, list(sys.path), os.getcwd())
+    steps, before = list[None](), (sys.argv, list(sys.path), os.getcwd())
 
     def count(*_: Any) -> None:
         steps.append(None)
