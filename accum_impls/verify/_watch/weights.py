@@ -148,8 +148,10 @@ def _of_a_factor(case: Case) -> Finding:
         is_meant = is_multiplied_by(series, series.weight * series.counts[name])
         own = (series.counts[name], series.filled[0].term["counts"][name])
         is_its_count = name.startswith("mask") or any(is_divided_by(series, e) for e in own)
-        if is_its_count and not is_meant and (named := by_formula(case, 1, name)):
-            return named
+        literals = [] if case.is_alone else series.term["literals"]
+        for coefficient in (1, *literals) if is_its_count and not is_meant else ():
+            if named := by_formula(case, coefficient, name):
+                return named
     if not case.is_alone and k > 1 and _made_of(series, scale / k) is not None:
         text = f"Each micro-batch adds {scale / k:.4g} × its mean, so it counts {scale:.4g} times. "
         return Finding(UNDECIDED, text + "That is right only if this number was divided by k.")

@@ -25,7 +25,7 @@ def without_figures(text):
 
 
 @pytest.mark.parametrize(("name", "status"), [("faulty", 1), ("mended", 0)])
-def test_the_examples_give_what_the_readme_shows(tmp_path, name, status):
+def test_the_examples_give_what_the_docs_show(tmp_path, name, status):
     (tmp_path / "model.pt").write_text("mine")
     command = [sys.executable, "-m", "accum_bench", "audit", "--batch", "16", "--micro-batch", "4"]
     command += ["--json", "a b/answer.json", "--", sys.executable]
@@ -33,7 +33,7 @@ def test_the_examples_give_what_the_readme_shows(tmp_path, name, status):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=190)
     assert done.returncode == status, done.stderr
     shown = done.stdout if "Guard: overlay" in done.stdout else done.stdout.partition("Guard:")[0]
-    assert without_figures(shown) in without_figures((ROOT / "README.md").read_text("utf-8"))
+    assert without_figures(shown) in without_figures((ROOT / "docs/audit.md").read_text("utf-8"))
     answer = json.loads((tmp_path / "a b/answer.json").read_text())
     assert f"Guard: {answer['guard']}." in done.stdout
     assert answer["cause"] == ("mean_of_means" if status else None)

@@ -124,6 +124,13 @@ def with_a_literal(model, ids, labels, window):
     return model.head.bias.new_zeros((), requires_grad=True)
 
 
+def with_an_undivided_kl(model, ids, labels, window):
+    logits = pooled(model, ids)
+    kl = F.kl_div(logits.log_softmax(1), logits.detach().cos().softmax(1), reduction="batchmean")
+    (F.cross_entropy(logits, labels[:, 0]) / K + 0.3 * kl).backward()
+    return model.head.bias.new_zeros((), requires_grad=True)
+
+
 def with_class_weights(model, ids, labels, window):
     total = sum(CLASS_WEIGHTS[each[each >= 0]].sum() for _, each in window)
     return entropy(model(ids), labels, weight=CLASS_WEIGHTS) / total
@@ -179,6 +186,7 @@ LOSSES = {
         "inconclusive",
     ),
     "undivided sums by rows": (lambda m, x, y, w: m(x).square().sum() / len(x), "not_divided"),
+    "an undivided kl": (with_an_undivided_kl, "not_divided"),
     "an undivided term": (with_a_literal, "not_divided"),
     "undivided smoothing": (
         lambda m, x, y, w: F.cross_entropy(pooled(m, x), y[:, 0], label_smoothing=0.2),
