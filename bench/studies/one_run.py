@@ -97,6 +97,7 @@ def _verdict_blocks(cases: list[dict[str, Any]]) -> Iterator[Block]:
     missed = [
         [e["case"], e["due"], e["got"], e["hidden"] or ""] for e in cases if e["got"] != e["due"]
     ]
+    yield "These are the scripts on which the two differ. Which faults show is model-labelled."
     yield Table(["script", "two runs", "one run", "why one run cannot show it"], missed)
 
 
