@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from accum_impls._trainers.accumulator import Options
+from accum_impls._trainers.job import Options
 
 T = TypeVar("T")
 

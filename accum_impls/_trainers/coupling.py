@@ -4,6 +4,7 @@ The first and the last rows' items are sent backward through the part of the los
 weights. The nodes are called by hand, so that no hook of DDP, FSDP or DeepSpeed runs.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +16,7 @@ from accum_impls import _torch
 from accum_impls._core.autocast import without_autocast
 from accum_impls._loss_graph.reductions import Term, depends_on_the_batch, is_wrapper, kind_of
 from accum_impls._torch import Node
+from accum_impls._trainers.terms import reduces_the_first_axis
 
 _Edge = tuple[Node, int]
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -60,11 +62,26 @@ def _calls_of(layer: Any) -> int | None:
 def balance_loss_in(models: Iterable[nn.Module]) -> str | None:
     """To word the refusal of a loss that was not understood."""
     configs = (vars(each).get("config") for model in models for each in model.modules())
-    if any(getattr(each, "router_aux_loss_coef", 0) for each in configs):
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    if any(getattr(each, name, 0) for each in configs for name in names):
         return (
             f"A router's balance loss is a statistic of the whole batch, {_NO_WEIGHTING}. "
-            "Set router_aux_loss_coef to 0, or use grad_cached in a loop of your own."
+            "Set its coefficient to 0, or use grad_cached in a loop of your own."
         )
+    return None
+
+
+def pooling_in_loss(terms: list[Term], rows: int) -> str | None:
+    """Only a sign of it, since the first axis may be time."""
+    nodes = (node for each in terms for node in _head_below(_inputs_of(each)))
+    for node in filter(reduces_the_first_axis, nodes):
+        size = _shape(node.next_functions[0])[0]
+        if size > 1 and size % rows == 0 and _takes_data(node):
+            return (
+                "The loss adds up its rows before its last step, as a mean for each class does, "
+                f"{_NO_WEIGHTING}. If that first axis is time, pass make_exact a count= that "
+                "gives the loss's denominator for a batch."
+            )
     return None
 
 
@@ -82,14 +99,16 @@ def coupling_in_loss(terms: list[Term], rows: int) -> str | None:
 
 
 def _rows_meet(term: Term, rows: int) -> bool:
-    edges = [each for each in term.node.next_functions if each[0] is not None]
+    edges = _inputs_of(term)
     head = _head_below(edges)
     if any(_ranks_rows(each) or _spreads_a_statistic(each) for each in head):
         return True
     if rows == 1:
         return False
     items = (_shape(edges[0]) or (1,))[0]
-    if items == 0 or (items == 1 and rows == 2):  # one item may be a pair of rows
+    if items == 0 or (
+        math.prod(_shape(edges[0])) == 1 and rows == 2
+    ):  # one item may be a pair of rows
         return False
     own = items // rows if items % rows == 0 else 1
     first, last = (
@@ -104,6 +123,11 @@ def _rows_meet(term: Term, rows: int) -> bool:
         if items > 1 and edge in last and (support & last[edge]).any():
             return True
     return False
+
+
+def _inputs_of(term: Term) -> list[_Edge]:
+    is_opaque = _torch.is_custom_function(term.node)
+    return [each for each in term.node.next_functions if each[0] is not None and not is_opaque]
 
 
 def _head_below(edges: list[_Edge]) -> list[Node]:

@@ -1,49 +1,51 @@
 """Reads off a micro-batch's graph what each term of its loss was divided by."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate
 from operator import mul
 
 import torch
 from torch import Tensor
 
 from accum_impls import _torch
-from accum_impls._loss_graph.nodes import nodes_below
 from accum_impls._loss_graph.reductions import (
     Term,
-    depends_on_the_batch,
     ignored_by,
     inner_factors,
+    item_weights,
     kind_of,
     summed_weights,
     target_count,
 )
-from accum_impls._torch import Node
-from accum_impls._trainers.records import Mean, Record, TermRecord, coefficient_beside, same
-from accum_impls._trainers.statistics import class_weights_of, has_normalized_weights
-
-_MEAN = 1  # torch's number for that reduction
-_NEAR_THE_LOSS = 12  # nodes
-GIVE_A_COUNT = "If it is a mean, pass make_exact a count= that gives its denominator for a batch."
+from accum_impls._trainers import statistics
+from accum_impls._trainers.records import (
+    GIVE_A_COUNT,
+    Mean,
+    Record,
+    TermRecord,
+    others_than,
+    same,
+    undo_a_mean,
+)
+from accum_impls._trainers.terms import (
+    is_a_mean,
+    is_a_reduction,
+    nodes_near,
+    shape_of_items,
+)
 
 
 @dataclass(frozen=True)
 class StatedCount:
-    """The count of the whole window that a framework hands to the loss, and may have got wrong."""
+    """The count that a framework hands to the loss, and may have got wrong."""
 
-    total: float
-    share: float  # of this micro-batch, if all had the same
-    ranks: int  # that the total is over
-    label_counts: dict[str, float]  # the ways to count this micro-batch's labels
-
-
-def batch_terms(terms: list[Term]) -> list[Term]:
-    """Without the penalties on the weights, which are the same in every micro-batch."""
-    if len(terms) == 1:
-        return terms
-    return [each for each in terms if _follows_the_batch(each)] or terms
+    count: float
+    value: float  # what the loss got, which may be marked
+    ranks: int  # a loss that expects the count of all ranks multiplies by them
+    label_counts: tuple[float, ...]  # the ways to count this micro-batch's labels
 
 
 def lone_count(terms: list[Term]) -> Tensor | int | None:
@@ -51,31 +53,41 @@ def lone_count(terms: list[Term]) -> Tensor | int | None:
     if len(terms) != 1 or terms[0].constants or not terms[0].kind.startswith("NllLoss"):
         return None
     node = terms[0].node
-    is_plain = _is_a_mean(terms[0]) and _torch.saved(node, "weight") is None
+    is_plain = is_a_mean(terms[0]) and _torch.saved(node, "weight") is None
     return target_count(node) if is_plain else None
 
 
 def mean_over(count: float) -> TermRecord:
     factors = [1 / count if count else math.inf]
-    return TermRecord(factors, {}, {"given": Mean(count, 1.0)}, is_empty=not count)
+    return TermRecord("", factors, {}, {"given": Mean(count, 1.0)}, is_empty=not count)
 
 
 def read(terms: list[Term], rows: int | None, stated: StatedCount | None) -> Record:
-    if rows and _is_a_loop_over(rows, terms):
-        return Record([mean_over(rows)])
+    is_a_loop = rows == len(terms) and all(map(_is_of_one_row, terms))
+    if is_a_loop and _are_averaged(terms):  # which is one mean, and not several terms
+        return Record([mean_over(len(terms))])
+    if is_a_loop and len(terms) > 1:
+        return Record([], obstacle="The loss is a sum over its rows, and not a mean.")
     if obstacle := next(filter(None, (_obstacle(each, terms, rows) for each in terms)), None):
         return Record([], obstacle=obstacle)
-    records = [TermRecord(_factors(each), _counts(each, rows)) for each in terms]
+    kinds = Counter[str]()
+    records = []
+    for term in terms:
+        kinds[term.kind] += 1
+        name = f"{term.kind} {kinds[term.kind]}"
+        records.append(TermRecord(name, _factors(term), _counts(term, rows)))
     if _are_chunks(terms, records, stated):
         total = {"targets": sum(each.counts["targets"] for each in records)}
-        terms, records = terms[:1], [TermRecord(records[0].factors, total)]
+        terms, records = terms[:1], [TermRecord(records[0].name, records[0].factors, total)]
     # Label smoothing divides its second term by the count of the first.
     shared = next(({"shared": each.counts["targets"]} for each in records if _is_ce(each)), {})
     for term, record in zip(terms, records, strict=True):
         record.counts |= shared
-        record.class_weights = class_weights_of(term)
-        record.has_normalized_weights = has_normalized_weights(term)
-        record.means = dict(_stated_means(term, record, stated)) | dict(_own_means(term, record))
+        record.class_weights = statistics.class_weights_of(term)
+        record.has_normalized_weights = statistics.has_normalized_weights(term)
+        record.means = dict(_own_means(term, record, rows))
+        if stated is not None:
+            _read_the_stated_count(term, record, stated, is_alone=len(records) == 1)
         has_no_targets = _is_ce(record) and not record.counts["targets"]
         only_fits_none = bool(record.means) and not any(m.count for m in record.means.values())
         record.is_empty = has_no_targets or only_fits_none or not 0 < record.weight < math.inf
@@ -93,75 +105,34 @@ def outermost_constant(terms: list[Term], count: Tensor | float | None) -> float
     return None if is_the_count else first
 
 
-def ends_in_a_division(loss: Tensor) -> bool:
-    node: Node = loss.grad_fn
-    if node is None or kind_of(node) != "Div" or any(n for n, _ in node.next_functions[1:]):
-        return False
-    return _torch.saved(node, "other") != 1 or kind_of(node.next_functions[0][0]) == "Div"
-
-
-def shape_of_items(term: Term) -> tuple[int, ...]:
-    below, output = term.node.next_functions[0]
-    if below is None:
-        below, output = next(edge for edge in term.node.next_functions if edge[0] is not None)
-    return tuple(_torch.outputs_of(below)[output].shape)
-
-
-def is_a_reduction(term: Term) -> bool:
-    is_fused = _torch.has_saved(term.node, "reduction") or hasattr(term.node, "summed_targets")
-    return is_fused or term.kind in ("Mean", "Sum")
-
-
-def _follows_the_batch(term: Term) -> bool:
-    if target_count(term.node) is not None or depends_on_the_batch(term.node, []):
-        return True
-    return any(map(_torch.is_custom_function, nodes_below([term.node])))
-
-
 def _obstacle(term: Term, terms: list[Term], rows: int | None) -> str | None:
     if term.is_compiled:
-        return f"The loss is computed by compiled code, which hides its count. {GIVE_A_COUNT}"
-    if term.is_opaque:
-        return f"The loss comes from the kernel {term.kind}, which hides its count. {GIVE_A_COUNT}"
-    if not is_a_reduction(term):
-        return (
-            f"The loss applies {term.kind or 'a function'} to a number from the whole micro-batch, "
-            "so the micro-batches' losses do not add up to the full batch's."
+        cause = "The loss is computed by compiled code, which hides its count."
+    elif term.is_opaque:
+        cause = f"The loss comes from the kernel {term.kind}, which hides its count."
+    elif not is_a_reduction(term):
+        cause = (
+            f"The loss ends in {term.kind or 'an operation'}, and not in a sum or a mean. A "
+            "function of a mean, such as its root, does not add up over micro-batches."
         )
-    if rows and rows > 1 and _has_one_for_each(rows, terms) and shape_of_items(term)[0] % rows:
-        return f"The loss's {rows} terms may be its {rows} rows or as many tasks. {GIVE_A_COUNT}"
-    return None
+    elif len(terms) == rows != 1 and _are_averaged(terms) and _first_size(term) % len(terms):
+        cause = f"The loss's {rows} terms may be its {rows} rows or as many tasks."
+    else:
+        return None
+    return f"{cause} {GIVE_A_COUNT}"
 
 
-def _has_one_for_each(rows: int, terms: list[Term]) -> bool:
-    return len(terms) == rows and all(
-        any(same(constant, 1 / rows) for constant in each.constants) for each in terms
-    )
+def _first_size(term: Term) -> int:
+    return (shape_of_items(term) or (1,))[0]
 
 
-def _is_a_loop_over(rows: int, terms: list[Term]) -> bool:
-    """As `sum(loss(x[i]) for i in range(rows)) / rows`, which is one mean and not several terms."""
-    return _has_one_for_each(rows, terms) and all(
-        any(
-            kind_of(node) in ("Select", "Unbind") and _torch.saved(node, "dim") == 0
-            for node in _near(each)
-        )
-        for each in terms
-    )
+def _are_averaged(terms: list[Term]) -> bool:
+    return all(any(same(c, 1 / len(terms)) for c in each.constants) for each in terms)
 
 
-def _near(term: Term) -> Iterator[Node]:
-    def below(node: Node) -> Iterator[Node]:
-        while node := next((each for each, _ in node.next_functions if each is not None), None):
-            yield node
-
-    return islice(below(term.node), _NEAR_THE_LOSS)
-
-
-def _is_a_mean(term: Term) -> bool:
-    if term.kind in ("Mean", "Sum"):
-        return term.kind == "Mean"
-    return _torch.saved(term.node, "reduction") == _MEAN
+def _is_of_one_row(term: Term) -> bool:
+    picks = (node for node in nodes_near(term) if kind_of(node) in ("Select", "Unbind"))
+    return any(_torch.saved(node, "dim") == 0 for node in picks)
 
 
 def _is_ce(record: TermRecord) -> bool:
@@ -171,8 +142,9 @@ def _is_ce(record: TermRecord) -> bool:
 def _factors(term: Term) -> list[float]:
     factors = list(term.constants)
     if term.kind in ("Mean", "Sum"):
-        factors += [float(each) for each in inner_factors(term) if not each.dim()]
-    if _is_a_mean(term):
+        found = (statistics.scale_of(each) for each in inner_factors(term))
+        factors += [each for each in found if each is not None]
+    if is_a_mean(term):
         count = target_count(term.node)
         divisor = math.prod(shape_of_items(term)) if count is None else float(count)
         factors.append(1 / divisor if divisor else math.inf)
@@ -190,60 +162,69 @@ def _counts(term: Term, rows: int | None) -> dict[str, float]:
         sizes = list(accumulate(shape_of_items(term), mul))
         items = {"items": sizes[-1] if sizes else 1}
         masks = {f"mask {place}": total for place, total in enumerate(summed_weights(term))}
-        counts = items | masks if _is_a_mean(term) else masks | items
-        counts |= {f"axis {place}": size for place, size in enumerate(sizes)}
+        for place, each in enumerate(map(statistics.before_broadcasting, item_weights(term))):
+            masks[f"mask {place} as given"] = float(each.sum(dtype=torch.float64))
+            masks[f"mask {place}, filled"] = float(each.count_nonzero())
+        counts = items | masks if is_a_mean(term) else masks | items
+        least = min(rows or 1, 2)  # an axis of one is no count of several rows
+        counts |= {f"axis {place}": size for place, size in enumerate(sizes) if size >= least}
     return counts | ({"rows": rows} if rows else {})
 
 
 def _are_chunks(terms: list[Term], records: list[TermRecord], stated: StatedCount | None) -> bool:
     """Summed cross-entropies that are divided by their joint count."""
-    first = records[0] if len(records) > 1 else None
-    if first is None or any(map(_is_a_mean, terms)):
+    if len(records) < 2 or any(map(is_a_mean, terms)):
         return False
-    if not all(_is_ce(each) and each.factors == first.factors for each in records):
+    if not all(_is_ce(each) and each.factors == records[0].factors for each in records):
         return False
     total = sum(each.counts["targets"] for each in records)
-    if stated is not None and total in stated.label_counts.values():
+    if stated is not None and total in stated.label_counts:
         return True
-    return not total or coefficient_beside(first.factors, 1 / total) is not None
+    return not total or others_than(records[0].factors, 1 / total) is not None
 
 
-def _own_means(term: Term, record: TermRecord) -> Iterator[tuple[str, Mean]]:
-    widths = _widths(term)
+def _own_means(term: Term, record: TermRecord, rows: int | None) -> Iterator[tuple[str, Mean]]:
     for name, count in record.counts.items():
-        if not count:
+        # With no targets, the division is by 0 or by a guard such as clamp(min=1).
+        is_guarded = any(not abs(each) < 1 for each in record.factors)
+        if not count and (is_guarded or (is_a_mean(term) and name.endswith("filled"))):
             yield name, Mean(0, None)
-        elif count > 0 and (found := _beside(record.factors, count, widths)) is not None:
-            yield name, Mean(count, found)
+        elif count > 0 and (left := _beside(term, record.factors, _as_rounded(count))) is not None:
+            yield name, Mean(count, abs(math.prod(left)), undo_a_mean(left, count, rows))
 
 
-def _widths(term: Term) -> set[int]:
-    """A sum over a vocabulary or over features may be divided by their number too."""
-    return {n for node in _near(term) for each in _torch.outputs_of(node) for n in each.shape[-1:]}
-
-
-def _beside(factors: list[float], count: float, widths: set[int]) -> float | None:
+def _as_rounded(count: float) -> list[float]:
     rounded = (float(torch.tensor(count, dtype=each)) for each in (torch.bfloat16, torch.float16))
-    for divisor in (count, *rounded):
-        if (found := coefficient_beside(factors, 1 / divisor)) is not None:
-            return found
-    for width in sorted(widths - {0, 1}):
+    return [count, *filter(None, rounded)]
+
+
+def _beside(term: Term, factors: list[float], counts: list[float]) -> list[float] | None:
+    """The factors that are left beside a division by one of the counts."""
+    count = counts[0]
+    for divisor in counts:
+        if (left := others_than(factors, 1 / divisor)) is not None:
+            return left
+    # A sum over a vocabulary or over features may be divided by their number too.
+    shapes = (each.shape for node in nodes_near(term) for each in _torch.outputs_of(node))
+    for width in sorted({n for shape in shapes for n in shape[-1:]} - {0, 1}):
         if any(same(abs(each), 1 / (count * width)) for each in factors):
-            return abs(math.prod(factors)) * count
+            return [*(others_than(factors, 1 / (count * width)) or []), 1 / width]
     return None
 
 
-def _stated_means(
-    term: Term, record: TermRecord, stated: StatedCount | None
-) -> Iterator[tuple[str, Mean]]:
-    """The term's own count takes the place of the stated one where both count the labels."""
-    if stated is None or not stated.total:
+def _read_the_stated_count(
+    term: Term, record: TermRecord, stated: StatedCount, is_alone: bool
+) -> None:
+    """The term's own count takes its place where the stated one was meant to be that."""
+    is_own = any(same(each.count, stated.value) for each in record.means.values())
+    if is_own or (left := _beside(term, record.factors, [stated.value])) is None:
         return
-    found = coefficient_beside(record.factors, stated.ranks / stated.total)
-    if (found := found or _beside(record.factors, stated.total, _widths(term))) is None:
-        return
-    own = [record.counts.get(name) for name in ("unweighted", "targets", "mask 0", "mask 1")]
-    for name, count in stated.label_counts.items():
-        if count in own:
-            yield name, Mean(count, found)
-    yield "stated", Mean(stated.share, found)
+    if stated.ranks > 1 and stated.ranks in left:
+        left.remove(stated.ranks)
+    own = [record.counts[n] for n in ("unweighted", "targets", "mask 0") if n in record.counts]
+    is_meant = is_alone and _is_ce(record)
+    count = next((n for n in own if is_meant or n in stated.label_counts), stated.count)
+    record.means = {"stated": Mean(count, coefficient := abs(math.prod(left)))}
+    if count and 0 < record.weight < math.inf:
+        record.repair = coefficient / count / record.weight
+        record.factors = [*left, 1 / count]

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import combinations
 
+MAIN = ""  # the group of terms whose gradient goes straight into `.grad`
+GIVE_A_COUNT = "If it is a mean, pass make_exact a count= that gives its denominator for a batch."
 _MOST_FACTORS_IN_A_DIVISOR = 4
 
 
@@ -14,19 +16,22 @@ class Mean:
 
     count: float
     coefficient: float | None
+    may_be_a_sum: bool = False  # the coefficient is the count, or the number of rows
 
 
 @dataclass
 class TermRecord:
     """The term is the product of `factors` × a sum over items."""
 
+    name: str  # its operation, and its number among those of that operation
     factors: list[float]
     counts: dict[str, float]  # the numbers that could be called the count of those items
     means: dict[str, Mean] = field(default_factory=dict)  # the likeliest first
     is_empty: bool = False
     class_weights: list[float] = field(default_factory=list)
     has_normalized_weights: bool = False
-    group: int = 0  # the terms of a group share one backward pass
+    repair: float = 1.0  # for its gradient, where it was divided by a miscount
+    group: str = MAIN  # the terms of a group share one backward pass
 
     @property
     def weight(self) -> float:
@@ -36,12 +41,15 @@ class TermRecord:
 @dataclass
 class Record:
     terms: list[TermRecord]
-    loss: float = 0.0
+    losses: dict[str, float] = field(default_factory=dict)  # each group's part
+    penalties: list[float] = field(default_factory=list)  # their coefficients
+    divisors: list[float] = field(default_factory=list)  # of the terms, but not the outermost
     obstacle: str | None = None
     outermost: float | None = None  # the constant that the whole loss was last multiplied by
     ends_in_a_division: bool = False
+    has_several_terms: bool = False
 
-    def size(self, group: int) -> float:
+    def size(self, group: str = MAIN) -> float:
         """The factor that turns the group's first term back into its sum."""
         if self.obstacle is not None and not self.terms:
             return 1.0
@@ -49,12 +57,16 @@ class Record:
         return next((1 / each.weight for each in filled), 0.0)
 
 
-def coefficient_beside(factors: list[float], wanted: float) -> float | None:
-    """What is left of the factors, if some of them multiply to `wanted`."""
+def others_than(factors: list[float], wanted: float) -> list[float] | None:
+    """The factors that are left, if some of them multiply to `wanted`."""
     for chosen in _subsets(len(factors)):
         if same(abs(math.prod(factors[place] for place in chosen)), wanted):
-            return abs(math.prod(f for place, f in enumerate(factors) if place not in chosen))
+            return [each for place, each in enumerate(factors) if place not in chosen]
     return None
+
+
+def undo_a_mean(factors: list[float], *counts: float | None) -> bool:
+    return any(each > 1 and each in counts for each in factors) and not same(math.prod(factors), 1)
 
 
 def same(first: float, second: float) -> bool:

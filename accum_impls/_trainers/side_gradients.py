@@ -17,18 +17,33 @@ from accum_impls._core.parallel import fsdp2_modules
 from accum_impls._loss_graph.nodes import nodes_below
 from accum_impls._loss_graph.reductions import Term, is_wrapper, kind_of
 from accum_impls._torch import Node
-from accum_impls._trainers.records import TermRecord, same
+from accum_impls._trainers.records import MAIN, TermRecord, same
 
 _SEVERAL_COUNTS = "The loss's terms have different counts, which takes a backward pass for each."
 
 
-def groups_of(terms: list[TermRecord]) -> list[int]:
-    """Terms stay together if there is a way to count their items that gives the same number."""
-    groups: list[int] = []
-    for place, term in enumerate(terms):
-        alike = (groups[n] for n, each in enumerate(terms[:place]) if _share_a_count(term, each))
-        groups.append(next(alike, place))
-    return groups
+class Groups:
+    """Terms go backward together while they have one count. Those that were apart once stay so."""
+
+    def __init__(self) -> None:
+        self._of: dict[str, str] = {}
+
+    def assign(self, terms: list[TermRecord], has_begun: bool, are_all_apart: bool) -> None:
+        """A window that `has_begun` keeps its groups, since their gradients are mixed by then."""
+        if not has_begun and all(self._of.get(each.name) != MAIN for each in terms):
+            self._of = {terms[0].name: MAIN}
+        self._of = self._of or {terms[0].name: MAIN}  # after lone cross-entropies
+        for place, term in enumerate(terms):
+            known, earlier = self._of.get(term.name), terms[:place]
+            if known is None:
+                alike = (each.group for each in earlier if _share_a_count(term, each))
+                self._of[term.name] = term.name if has_begun else next(alike, term.name)
+            elif not (has_begun or term.is_empty):
+                mates = [each for each in earlier if each.group == known and not each.is_empty]
+                if mates and not _share_a_count(term, mates[0]):
+                    self._of[term.name] = term.name
+            is_first = term.name == next(iter(self._of))
+            term.group = term.name if are_all_apart and not is_first else self._of[term.name]
 
 
 def obstacle_to_separating(
@@ -50,28 +65,28 @@ def obstacle_to_separating(
 class SideGradients:
     def __init__(self, parameters: Callable[[], list[Tensor]], ranks: int) -> None:
         self._parameters, self._ranks = parameters, ranks
-        self._sums: dict[int, dict[Tensor, Tensor]] = {}
-        self._group = 0  # whose backward pass is running
+        self._sums: dict[str, dict[Tensor, Tensor]] = {}
+        self._group = MAIN  # whose backward pass is running
 
-    def separate(self, terms: list[Term], groups: list[int]) -> None:
+    def separate(self, terms: list[Term], groups: list[str]) -> None:
         for term, group in zip(terms, groups, strict=True):
             term.node.register_prehook(partial(self._only_in_the_pass_of, group))
 
-    def add(self, group: int, loss: Tensor, gradient: Tensor) -> None:
+    def add(self, group: str, loss: Tensor, gradient: Tensor) -> None:
         parameters, self._group = self._parameters(), group
         try:
             found = torch.autograd.grad(
                 loss, parameters, gradient, retain_graph=True, allow_unused=True
             )
         finally:
-            self._group = 0
+            self._group = MAIN
         sums = self._sums.setdefault(group, {})
         for parameter, each in zip(parameters, found, strict=True):
             if each is not None:
                 sums[parameter] = sums[parameter].add_(each) if parameter in sums else each.clone()
 
     @torch.no_grad()
-    def put_back(self, factors: dict[int, float]) -> None:
+    def put_back(self, factors: dict[str, float]) -> None:
         """Every rank calls it with the same factors."""
         for parameter in self._parameters() if factors else ():
             parts = [(self._sums.get(g, {}).get(parameter), f) for g, f in factors.items()]
@@ -86,7 +101,7 @@ class SideGradients:
     def clear(self) -> None:
         self._sums = {}
 
-    def _only_in_the_pass_of(self, group: int, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def _only_in_the_pass_of(self, group: str, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return gradients if group == self._group else tuple(map(torch.zeros_like, gradients))
 
 
@@ -113,11 +128,9 @@ def _natural_counts(term: TermRecord) -> list[float]:
 
 def _has_learned_weights(node: Node, output: int, terms: set[Node]) -> bool:
     """Their gradient comes from above the terms, where the passes are not kept apart."""
-    if hasattr(node, "variable"):
-        return True
     if node in terms or math.prod(_torch.outputs_of(node)[output].shape) > len(terms):
-        return False
+        return node in terms and hasattr(node, "variable")
     edges = [node.next_functions[output]] if is_wrapper(node) else node.next_functions
     edges = [each for each in edges if each[0] is not None]
     is_a_product = kind_of(node) in ("Div", "Mul") and len(edges) == 2
-    return is_a_product or any(_has_learned_weights(*each, terms) for each in edges)
+    return is_a_product or any(_has_learned_weights(n, nr, terms) for n, nr in edges)

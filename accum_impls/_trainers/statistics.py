@@ -25,14 +25,29 @@ def has_normalized_weights(term: Term) -> bool:
     return any(map(_is_normalized, islice(item_weights(term), 4)))
 
 
+def scale_of(factor: Tensor) -> float | None:
+    """A number, or the one in a mask that was divided by its own mean or sum."""
+    if not factor.dim():
+        return float(factor)
+    if not factor.is_floating_point() or factor.numel() > _MOST_WEIGHTS:
+        return None
+    values = factor[factor != 0].unique()
+    totals = (float(each) for each in (factor.double().mean(), factor.double().sum()))
+    is_scaled = len(values) == 1 and values != 1 and any(abs(e - 1) < 1e-6 for e in totals)
+    return float(values) if is_scaled else None
+
+
+def before_broadcasting(weights: Tensor) -> Tensor:
+    return weights[tuple(slice(None if each else 1) for each in weights.stride())]
+
+
 def _is_normalized(weights: Tensor) -> bool:
     if not weights.is_floating_point() or weights.numel() > _MOST_WEIGHTS:
         return False
-    # Without the copies that broadcasting has made.
-    weights = weights[tuple(slice(None if each else 1) for each in weights.stride())]
+    weights = before_broadcasting(weights)
     values = weights[weights != 0].double()
     if len(values) < 2 or (values.abs() == 1).all() or (values == values[0]).all():
         return False
     mean, spreads = float(values.mean()), (float(values.std(correction=n)) for n in (0, 1))
     is_whitened = abs(mean) < _CLOSE and any(abs(each - 1) < _CLOSE for each in spreads)
-    return is_whitened or abs(mean - 1) < 1e-6
+    return is_whitened or any(abs(each - 1) < 1e-6 for each in (mean, weights.double().mean()))

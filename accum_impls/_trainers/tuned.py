@@ -15,7 +15,7 @@ from accum_impls._batches.trimming import MASK
 from accum_impls._lm import causal_lm
 from accum_impls._lm.predictions import Predictions, note_sums
 from accum_impls._objective import IGNORE_INDEX
-from accum_impls._trainers.accumulator import Options
+from accum_impls._trainers.job import Options
 from accum_impls.strategies.fused import fused
 
 _PLAIN_LOSSES = (None, "nll", "chunked_nll")
@@ -37,7 +37,7 @@ class TunedStep:
         trainer = self._trainer
         if not isinstance(inputs, Mapping) or not {"input_ids", "labels"} <= inputs.keys():
             raise ValueError("tuned=True needs batches that have input_ids and labels.")
-        self._window.append(dict(inputs))
+        self._window.append(dict(trainer._prepare_inputs(inputs)))
         self._largest = max(self._largest, inputs["input_ids"].numel())
         if not trainer.accelerator.sync_gradients:
             return torch.zeros((), device=trainer.args.device)

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from torch import Tensor
 
-from accum_impls._trainers.accumulator import Accumulator, Job, MicroBatch, Options
+from accum_impls._trainers.accumulator import Accumulator
 from accum_impls._trainers.factors import Division
+from accum_impls._trainers.job import Job, MicroBatch, Options
 from accum_impls._trainers.with_deepspeed import correcting_the_step
 
 _BEFORE_THE_STEP = ("clip_grad_norm_", "clip_grad_value_", "unscale_gradients")

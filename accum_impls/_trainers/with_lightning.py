@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from accum_impls._containers import with_members
-from accum_impls._trainers.accumulator import Accumulator, Job, MicroBatch, Options
+from accum_impls._trainers.accumulator import Accumulator
 from accum_impls._trainers.factors import Division
+from accum_impls._trainers.job import Job, MicroBatch, Options
 from accum_impls._trainers.patches import replaced
 
 _STRATEGIES = {"DDPStrategy", "FSDPStrategy", "ModelParallelStrategy", "SingleDeviceStrategy"}

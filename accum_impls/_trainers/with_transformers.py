@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from accum_impls import _torch
 from accum_impls._lm import opaque_loss
 from accum_impls._objective import IGNORE_INDEX
-from accum_impls._trainers.accumulator import Accumulator, Count, Job, MicroBatch, Options
+from accum_impls._trainers.accumulator import Accumulator
 from accum_impls._trainers.factors import Division, UnequalCountsError
+from accum_impls._trainers.job import Count, Job, MicroBatch, Options
 from accum_impls._trainers.patches import replaced
 from accum_impls._trainers.reading import StatedCount
 from accum_impls._trainers.tuned import TunedStep
@@ -26,6 +27,7 @@ from accum_impls._trainers.with_accelerate import (
 )
 
 _TRL_TRAINERS = ("DPOTrainer", "SFTTrainer")
+_MARK = 1 + 2**-15
 _AT_THE_END = "Leave both to Trainer, which clips at max_grad_norm."
 
 
@@ -85,6 +87,7 @@ class _Step:
             is_sharded=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
         )
         self._accumulator = Accumulator(job, options.separate_terms)
+        self._ranks = job.ranks
         self._may_try = not job.is_sharded
         self._count = options.count
         self.clear()
@@ -107,27 +110,30 @@ class _Step:
     def _run_again_with_separate_terms(self, model: nn.Module, stated: Any) -> float:
         model.zero_grad()
         self._accumulator.clear()
-        with replaced(self._accumulator, "separate_terms", True):
+        with replaced(self._accumulator.recorder, "separate_terms", True):
             last = len(self._window) - 1
             return sum(self._run(model, b, stated, n == last) for n, b in enumerate(self._window))
 
     def _run(self, model: nn.Module, inputs: Any, stated: Any, is_last: bool) -> float:
         trainer, accumulator = self._trainer, self._accumulator
         means: list[float] = []
-        divides = self._divides(stated)
         k = trainer.args.gradient_accumulation_steps
+        division = Division(k, k if self._divides(stated) else 1, reads_as_one=True)
         count = None if (own := self._count_for(inputs)) is None else own(inputs)
-        if _has_the_stock_loss(trainer):
-            stated = None  # the model then gives its own mean, whose count is in its graph
-        elif count is not None and stated is not None:
-            stated = torch.as_tensor(count if count else 1, device=trainer.args.device)
+        share, described = self._own_share(stated, inputs, count), None
+        if share is not None:
+            # The mark tells a division by this number from one by a count that equals it.
+            is_marked = count is None and k * self._ranks > 1
+            value = (share or 1) * (_MARK if is_marked else 1)
+            described = StatedCount(share, value, self._ranks, _label_counts(inputs))
+        stated = described and torch.full((), described.value, device=trainer.args.device)
         micro = partial(
             MicroBatch,
             inputs,
-            Division(k, k if divides else 1),
+            division,
             count=count,
-            stated=None if stated is None or count is not None else self._describe(stated, inputs),
-            ends_in_a_division_by_one=self._divides(stated),
+            stated=described,
+            was_divided_by_one=self._divides(stated),
         )
 
         def backward(original: Callable[..., Any], loss: Tensor, **options: Any) -> None:
@@ -154,7 +160,8 @@ class _Step:
             original = trainer.accelerator.backward
             for owner, name, value in (
                 (trainer.accelerator, "backward", partial(backward, original)),
-                # Trainer and TRL then neither divide by k nor multiply by the ranks.
+                # Each micro-batch is then computed as if it were the whole batch.
+                (trainer.args, "gradient_accumulation_steps", 1),
                 (trainer, "current_gradient_accumulation_steps", 1),
                 (trainer.args, "average_tokens_across_devices", False),
                 (trainer, "compute_loss", partial(_keeping_masks, trainer.compute_loss)),
@@ -176,16 +183,18 @@ class _Step:
             is_scaled = is_counted or trainer.compute_loss_func is not None
         return not is_scaled
 
-    def _describe(self, stated: Any, inputs: Any) -> StatedCount:
-        trainer, total = self._trainer, float(stated)
-        is_global = trainer.args.average_tokens_across_devices
-        ranks = trainer.accelerator.num_processes if is_global else 1
-        labels, counts = inputs.get("labels") if isinstance(inputs, Mapping) else None, {}
-        if isinstance(labels, Tensor):
-            is_target = labels != IGNORE_INDEX
-            counts = {"labels": is_target.sum(), "shifted labels": is_target[..., 1:].sum()}
-        share = total / ranks / trainer.current_gradient_accumulation_steps
-        return StatedCount(total, share, ranks, {name: float(n) for name, n in counts.items()})
+    def _own_share(self, stated: Any, inputs: Any, count: Any) -> float | None:
+        """What the loss gets in place of the window's count."""
+        trainer, args = self._trainer, self._trainer.args
+        if stated is None or _has_the_stock_loss(trainer):
+            return None  # the model then gives its own mean, whose count is in its graph
+        if count is None and _is_stock(trainer, "get_batch_samples", "_get_num_items_in_batch"):
+            with replaced(args, "average_tokens_across_devices", False):
+                count = trainer._get_num_items_in_batch([inputs], args.device)
+        if count is None:
+            ranks = self._ranks if args.average_tokens_across_devices else 1
+            count = stated / ranks / trainer.current_gradient_accumulation_steps
+        return float(count)
 
     def _count_for(self, inputs: Any) -> Count | None:
         """A compiled or fused language model shows its count only in a trial."""
@@ -205,9 +214,19 @@ class _Step:
 
 
 def _has_the_stock_loss(trainer: Any) -> bool:
-    functions = (getattr(trainer.compute_loss, "__func__", None), type(trainer).training_step)
-    stock = (transformers.Trainer.compute_loss, transformers.Trainer.training_step)
-    return functions == stock and trainer.compute_loss_func is None
+    is_plain = type(trainer).training_step is transformers.Trainer.training_step
+    return is_plain and _is_stock(trainer, "compute_loss") and trainer.compute_loss_func is None
+
+
+def _is_stock(trainer: Any, *methods: str) -> bool:
+    found = (getattr(getattr(trainer, name), "__func__", None) for name in methods)
+    return list(found) == [getattr(transformers.Trainer, name) for name in methods]
+
+
+def _label_counts(inputs: Any) -> tuple[float, ...]:
+    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+    is_target = (labels != IGNORE_INDEX,) if isinstance(labels, Tensor) else ()
+    return tuple(float(each[..., first:].sum()) for each in is_target for first in (0, 1))
 
 
 def _keeping_masks(compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -44,6 +44,12 @@ def by_row(logits, batch, weights):
     return (entropies(logits, batch) * weights[:, None]).mean()
 
 
+def sometimes(logits, batch, _=None, loss=F.mse_loss):
+    chosen = batch["y"] > 0
+    extra = loss(logits[chosen, 0, 0], batch["y"][chosen]) if chosen.any() else 0
+    return token_mean(logits, batch) + extra
+
+
 def in_chunks(logits, batch, _):
     pairs = zip(*(each.split(5) for each in flat(logits, batch)), strict=True)
     return sum(F.cross_entropy(*each, reduction="sum") for each in pairs) / mask(batch).sum()
@@ -75,6 +81,14 @@ EXACT = {
     "sum over rows": lambda o, b, m: F.cross_entropy(*flat(o, b), reduction="sum") / len(o),
     "row means": lambda o, b, m: (entropies(o, b).sum(1) / mask(b).sum(1).clamp(min=1)).mean(),
     "row weights": lambda o, b, m: by_row(o, b, b["y"]),
+    "one minus a mean": lambda o, b, m: 1 - F.cosine_similarity(o[:, 0], o[:, 1]).mean(),
+    "a mask for all features": lambda o, b, m: (o**2 * mask(b)[..., None]).sum() / mask(b).sum(),
+    "a mask over its mean": lambda o, b, m: (
+        o[..., 0].abs() * (mask(b) / mask(b).to(o).mean()).nan_to_num()
+    ).mean(),
+    "rows first": lambda o, b, m: (o[:, 0] ** 2).mean(0).sum(),
+    "a term for some rows": sometimes,
+    "an unused weight": lambda o, b, m: token_mean(o, b) + regression(o, b) + 0 * m.log_scale.sum(),
     "chunks": in_chunks,
     "row by row": row_by_row,
     "mse": lambda o, b, m: regression(o, b),
@@ -103,10 +117,6 @@ def dice(logits, batch, _):
     return (1 - (chances * mask(batch)[:, None]).sum((0, 2)) / chances.sum((0, 2))).mean()
 
 
-def sometimes(logits, batch, _):
-    return token_mean(logits, batch) + (regression(logits, batch) if batch["y"][0] > 0 else 0)
-
-
 class Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx, logits, labels):
@@ -130,7 +140,7 @@ REFUSED = {
     "centred": (lambda o, b, m: token_mean(o - o.mean(0), b), "depends on other rows"),
     "dice of the batch": (dice, "depends on other rows"),
     "hardest rows": (lambda o, b, m: entropies(o, b).sum(1).topk(1)[0].mean(), "other rows"),
-    "root": (lambda o, b, m: regression(o, b).sqrt(), "applies Sqrt"),
+    "root": (lambda o, b, m: regression(o, b).sqrt(), "ends in Sqrt"),
     "a sum": (lambda o, b, m: entropies(o, b).sum(), "not seen to be divided"),
     "a constant": (lambda o, b, m: entropies(o, b).sum() / 512, "not seen to be divided"),
     "a summed term": (lambda o, b, m: regression(o, b) + 0.1 * o.pow(2).sum(), "Term 2"),
@@ -148,7 +158,15 @@ REFUSED = {
         lambda o, b, m: F.cross_entropy(*flat(o, b), b["input_ids"][0, 0] + CLASS_WEIGHTS),
         "class weights change",
     ),
-    "a missing term": (sometimes, "lacks in others"),
+    "one of two like terms": (lambda o, b, m: sometimes(o, b) + regression(o, b), "lacks in"),
+    "a mean times its rows": (lambda o, b, m: regression(o, b) * len(o), "makes it a sum"),
+    "a sum of rows": (lambda o, b, m: sum(each.pow(2).mean() for each in o), "sum over its rows"),
+    "a penalty by rows": (lambda o, b, m: regression(o, b) + penalty(m) / len(o), "number of rows"),
+    "a mean for each class": (
+        lambda o, b, m: ((o[..., 0] * mask(b)).sum(0) / mask(b).sum(0).clamp(min=1)).mean(),
+        "adds up its rows|other rows",
+    ),
+    "a padded count": (lambda o, b, m: entropies(o, b).sum() / b["input_ids"].sum(), "not seen"),
     "a kernel": (kernel, "Kernel, which hides its count.*count="),
 }
 
@@ -245,8 +263,9 @@ def test_a_second_division_by_k_is_refused(train):
 
 
 @pytest.mark.parametrize("train", [in_trainer, in_lightning])
-def test_the_logged_loss_is_the_windows_mean(train):
-    job = Job()
+@pytest.mark.parametrize("name", ["token mean", "a penalty", "two counts"])
+def test_the_logged_loss_is_the_windows_mean(train, name):
+    job = Job(EXACT[name], make_rows(empty=() if name == "two counts" else (2, 3)))
     _, expected = job.full_batch()
     train(job)
     assert job.logged == pytest.approx(expected, abs=1e-4)

@@ -88,7 +88,7 @@ def of_a_model(device, name, head, options, way):
     job.settings = {"average_tokens_across_devices": way != "own count"}
     expected, losses = job.full_batch()
     steps = in_stock_trainer(job, compute_loss_func=summed if way else None)
-    assert head == "QuestionAnswering" or job.logged == pytest.approx(losses, abs=1e-4)
+    assert job.logged == pytest.approx(losses, abs=1e-4)
     return worst_error(steps, expected)
 
 

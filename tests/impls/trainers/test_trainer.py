@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from accum_impls import make_exact
-from tests.impls.trainers.test_losses import flat
+from tests.impls.trainers.test_losses import flat, penalty
 from tests.support.pretrained import save_tokenizer, tiny_config
 from tests.support.trainers import (
     WORDS,
@@ -15,6 +15,7 @@ from tests.support.trainers import (
     Net,
     arguments_for,
     in_stock_trainer,
+    in_trainer,
     make_rows,
     steps_of,
     token_mean,
@@ -74,8 +75,7 @@ def test_each_head_is_exact_and_logs_its_true_mean(name, head, k):
     job = job_for(name, head, k=k, micro_batch=6 // k)
     expected, losses = job.full_batch()
     assert worst_error(in_stock_trainer(job), expected) < 1e-5
-    if head != "QuestionAnswering":
-        assert job.logged == pytest.approx(losses, abs=1e-4)
+    assert job.logged == pytest.approx(losses, abs=1e-4)
 
 
 def test_pretraining_has_two_counts():
@@ -111,6 +111,52 @@ def test_a_loss_function_that_divides_by_trainers_count(name):
         return shifted(output, {"labels": labels}, reduction="sum") / num_items_in_batch
 
     assert job_for(name).error(lambda job: in_stock_trainer(job, compute_loss_func=summed)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("change", ["fewer labels", "a penalty", "a penalty over k", "a row mean"])
+@pytest.mark.parametrize("k", [2, 3])
+def test_a_subclass_that_builds_on_the_stock_loss(name, change, k):
+    def with_labels(batch):
+        kept = batch["labels"].masked_fill(batch["labels"] == 5, -100)
+        return {**batch, "labels": kept} if change == "fewer labels" else batch
+
+    def extra(output, model):
+        if change == "a row mean":
+            return output.logits[:, 0].pow(2).mean()
+        return 0 if change == "fewer labels" else penalty(model)
+
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **count):
+            loss, output = super().compute_loss(model, with_labels(inputs), True, **count)
+            added = extra(output, model)
+            return loss + (
+                added / self.args.gradient_accumulation_steps if "k" in change else added
+            )
+
+    job = job_for(name, k=k, micro_batch=6 // k)
+    expected, losses = job.full_batch(lambda o, b, m: shifted(o, with_labels(b)) + extra(o, m))
+    assert worst_error(in_stock_trainer(job, kind=Own), expected) < 1e-5
+    assert job.logged == pytest.approx(losses, abs=1e-4)
+
+
+def test_class_weights_that_add_up_to_trainers_count():
+    rows = [row | {"labels": torch.tensor(n % 2)} for n, row in enumerate(make_rows(8))]
+
+    def weighted(logits, batch, _):
+        return F.cross_entropy(logits[:, 0, :2], batch["labels"], logits.new_tensor([1, 3]))
+
+    assert Job(weighted, rows, k=2).error(in_trainer) < 1e-6
+
+
+def test_tuned_takes_the_inputs_as_a_subclass_prepares_them():
+    class Own(transformers.Trainer):
+        def _prepare_inputs(self, batch):
+            return {**batch, "labels": batch["labels"].masked_fill(batch["labels"] == 5, -100)}
+
+    job = job_for("gpt2", options={"tuned": True})
+    expected, _ = job.full_batch(lambda o, b, m: shifted(o, Own._prepare_inputs(None, b)))
+    assert worst_error(in_stock_trainer(job, kind=Own), expected) < 1e-5
 
 
 def test_label_smoothing():
@@ -193,12 +239,17 @@ def test_a_compiled_language_model_shows_its_count_in_a_trial():
     assert job.error(in_stock_trainer) < 1e-5
 
 
-def test_a_balance_loss_is_refused():
-    config = {"output_router_logits": True, "num_local_experts": 4}
-    job = job_for("mixtral", config=config)
+@pytest.mark.parametrize("micro_batch", [1, 2, 3])
+@pytest.mark.parametrize("name", ["mixtral", "jetmoe", "mixtral in TRL"])
+def test_a_balance_loss_is_refused(name, micro_batch, tmp_path):
+    config = {"output_router_logits": True, "num_local_experts": 4, "kv_channels": 8}
+    job = job_for(name.split()[0], config=config, micro_batch=micro_batch)
     job.model.set_experts_implementation("eager")
+    rows = [{"input_ids": each["input_ids"].tolist()} for each in job.rows]
+    trainer = trl_trainer(job, tmp_path, "SFT", rows) if "TRL" in name else trainer_for(job)
     with pytest.raises(ValueError, match="balance loss is a statistic"):
-        in_stock_trainer(job)
+        trainer.train()
+    assert trainer.state.global_step == 0
 
 
 def test_saved_tensors_that_can_be_fetched_only_once():
