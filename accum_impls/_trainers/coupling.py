@@ -74,12 +74,14 @@ def balance_loss_in(models: Iterable[nn.Module]) -> str | None:
 def pooling_in_loss(terms: list[Term], rows: int) -> str | None:
     """Only a sign of it, since the first axis may be time."""
     nodes = (node for each in terms for node in _head_below(_inputs_of(each)))
-    for node in filter(reduces_the_first_axis, nodes):
-        size = _shape(node.next_functions[0])[0]
-        if size > 1 and size % rows == 0 and _takes_data(node):
+    for node in nodes:
+        is_pooled = reduces_the_first_axis(node) and _shape(node.next_functions[0])[0] % rows == 0
+        # With one row, no gradient can show that rows are scored against rows.
+        is_paired = rows == 1 and kind_of(node) == "Mm" and _shape((node, 0))[0] == 1
+        if (is_pooled or is_paired) and all(_takes_data(each) for each, _ in node.next_functions):
             return (
-                "The loss adds up its rows before its last step, as a mean for each class does, "
-                f"{_NO_WEIGHTING}. If that first axis is time, pass make_exact a count= that "
+                "The loss adds up or pairs its rows before its last step, as a mean for each class "
+                f"does, {_NO_WEIGHTING}. If that first axis is time, pass make_exact a count= that "
                 "gives the loss's denominator for a batch."
             )
     return None

@@ -15,7 +15,6 @@ from accum_impls._trainers.records import (
     TermRecord,
     others_than,
     same,
-    undo_a_mean,
 )
 
 
@@ -117,7 +116,7 @@ def _own_means(terms: list[TermRecord]) -> Iterator[tuple[float, float]]:
         means = [each.means[name] for each in terms]
         filled = [m for m, each in zip(means, terms, strict=True) if m.count and not each.is_empty]
         steady = _steady([each.coefficient for each in filled]) if filled else None
-        if steady is not None and not all(each.may_be_a_sum for each in filled):
+        if steady is not None and not terms[0].may_be_a_sum(name, steady):
             yield steady, sum(each.count for each in means)
 
 
@@ -141,9 +140,8 @@ def _window_means(by_rank: list[list[TermRecord]], k: int) -> Iterator[tuple[flo
 
 def _coefficient_beside(term: TermRecord, name: str, wanted: float) -> float | None:
     left = others_than(term.factors, wanted)
-    if left is None or undo_a_mean(left, term.counts[name], term.counts.get("rows")):
-        return None
-    return abs(math.prod(left))
+    coefficient = None if left is None else abs(math.prod(left))
+    return None if term.may_be_a_sum(name, coefficient) else coefficient
 
 
 def _steady(coefficients: list[float | None]) -> float | None:
@@ -156,7 +154,7 @@ def _steady(coefficients: list[float | None]) -> float | None:
 def _why_no_mean(terms: list[TermRecord], place: int) -> str:
     which = f"Term {place + 1} of the loss" if place else "The loss"
     weights = ", ".join(f"{each.weight:.4g}" for each in terms[:4])
-    if all(any(m.may_be_a_sum for m in each.means.values()) or each.is_empty for each in terms):
+    if any(terms[0].may_be_a_sum(name, m.coefficient) for name, m in terms[0].means.items()):
         return (
             f"{which} is a mean that is multiplied by the number of its rows or targets, which "
             f"makes it a sum. {GIVE_A_COUNT}"

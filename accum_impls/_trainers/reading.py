@@ -28,7 +28,6 @@ from accum_impls._trainers.records import (
     TermRecord,
     others_than,
     same,
-    undo_a_mean,
 )
 from accum_impls._trainers.terms import (
     is_a_mean,
@@ -85,10 +84,13 @@ def read(terms: list[Term], rows: int | None, stated: StatedCount | None) -> Rec
         record.counts |= shared
         record.class_weights = statistics.class_weights_of(term)
         record.has_normalized_weights = statistics.has_normalized_weights(term)
-        record.means = dict(_own_means(term, record, rows))
+        record.means = dict(_own_means(term, record))
         if stated is not None:
             _read_the_stated_count(term, record, stated, is_alone=len(records) == 1)
         has_no_targets = _is_ce(record) and not record.counts["targets"]
+        has_no_targets |= (
+            math.isnan(record.counts.get("mask 0", 0)) and not record.counts["mask 0, filled"]
+        )
         only_fits_none = bool(record.means) and not any(m.count for m in record.means.values())
         record.is_empty = has_no_targets or only_fits_none or not 0 < record.weight < math.inf
     return Record(records)
@@ -142,7 +144,7 @@ def _is_ce(record: TermRecord) -> bool:
 def _factors(term: Term) -> list[float]:
     factors = list(term.constants)
     if term.kind in ("Mean", "Sum"):
-        found = (statistics.scale_of(each) for each in inner_factors(term))
+        found = (statistics.scale_of(each, is_a_mean(term)) for each in inner_factors(term))
         factors += [each for each in found if each is not None]
     if is_a_mean(term):
         count = target_count(term.node)
@@ -164,7 +166,7 @@ def _counts(term: Term, rows: int | None) -> dict[str, float]:
         masks = {f"mask {place}": total for place, total in enumerate(summed_weights(term))}
         for place, each in enumerate(map(statistics.before_broadcasting, item_weights(term))):
             masks[f"mask {place} as given"] = float(each.sum(dtype=torch.float64))
-            masks[f"mask {place}, filled"] = float(each.count_nonzero())
+            masks[f"mask {place}, filled"] = float(each.nan_to_num().count_nonzero())
         counts = items | masks if is_a_mean(term) else masks | items
         least = min(rows or 1, 2)  # an axis of one is no count of several rows
         counts |= {f"axis {place}": size for place, size in enumerate(sizes) if size >= least}
@@ -183,14 +185,14 @@ def _are_chunks(terms: list[Term], records: list[TermRecord], stated: StatedCoun
     return not total or others_than(records[0].factors, 1 / total) is not None
 
 
-def _own_means(term: Term, record: TermRecord, rows: int | None) -> Iterator[tuple[str, Mean]]:
+def _own_means(term: Term, record: TermRecord) -> Iterator[tuple[str, Mean]]:
     for name, count in record.counts.items():
         # With no targets, the division is by 0 or by a guard such as clamp(min=1).
         is_guarded = any(not abs(each) < 1 for each in record.factors)
         if not count and (is_guarded or (is_a_mean(term) and name.endswith("filled"))):
             yield name, Mean(0, None)
         elif count > 0 and (left := _beside(term, record.factors, _as_rounded(count))) is not None:
-            yield name, Mean(count, abs(math.prod(left)), undo_a_mean(left, count, rows))
+            yield name, Mean(count, abs(math.prod(left)))
 
 
 def _as_rounded(count: float) -> list[float]:

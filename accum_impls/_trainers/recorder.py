@@ -14,7 +14,7 @@ from accum_impls._trainers import coupling, reading
 from accum_impls._trainers.job import Job, MicroBatch
 from accum_impls._trainers.records import MAIN, Record, TermRecord, same
 from accum_impls._trainers.side_gradients import Groups, SideGradients, obstacle_to_separating
-from accum_impls._trainers.terms import is_a_reduction, shape_of_items, value_in
+from accum_impls._trainers.terms import is_a_reduction, shape_of_items, value_in, whole_factors
 
 
 class Recorder:
@@ -53,6 +53,8 @@ class Recorder:
         else:
             record = reading.read(terms, rows, micro.stated)
         _note_constants(record, terms, penalties, micro)
+        if len(record.terms) == len(terms) == 1 and micro.count is None:
+            record.terms[0].whole_factors = whole_factors(loss, terms[0])
         if micro.count is None and _is_divided_by(rows, penalties, micro):
             record.obstacle = (
                 f"A penalty on the weights is divided by {rows}, which is also the number of rows. "

@@ -16,7 +16,6 @@ class Mean:
 
     count: float
     coefficient: float | None
-    may_be_a_sum: bool = False  # the coefficient is the count, or the number of rows
 
 
 @dataclass
@@ -30,12 +29,19 @@ class TermRecord:
     is_empty: bool = False
     class_weights: list[float] = field(default_factory=list)
     has_normalized_weights: bool = False
+    whole_factors: list[float] = field(default_factory=list)
     repair: float = 1.0  # for its gradient, where it was divided by a miscount
     group: str = MAIN  # the terms of a group share one backward pass
 
     @property
     def weight(self) -> float:
         return abs(math.prod(self.factors))
+
+    def may_be_a_sum(self, name: str, coefficient: float | None) -> bool:
+        """Whether it is a mean × its own count, or × the number of rows."""
+        sizes = (self.counts.get(name), self.counts.get("rows"))
+        is_multiplied = any(each > 1 and each in sizes for each in self.whole_factors)
+        return is_multiplied and not same(coefficient or 0, 1)
 
 
 @dataclass
@@ -63,10 +69,6 @@ def others_than(factors: list[float], wanted: float) -> list[float] | None:
         if same(abs(math.prod(factors[place] for place in chosen)), wanted):
             return [each for place, each in enumerate(factors) if place not in chosen]
     return None
-
-
-def undo_a_mean(factors: list[float], *counts: float | None) -> bool:
-    return any(each > 1 and each in counts for each in factors) and not same(math.prod(factors), 1)
 
 
 def same(first: float, second: float) -> bool:

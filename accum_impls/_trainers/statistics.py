@@ -25,15 +25,15 @@ def has_normalized_weights(term: Term) -> bool:
     return any(map(_is_normalized, islice(item_weights(term), 4)))
 
 
-def scale_of(factor: Tensor) -> float | None:
+def scale_of(factor: Tensor, is_averaged: bool) -> float | None:
     """A number, or the one in a mask that was divided by its own mean or sum."""
     if not factor.dim():
         return float(factor)
     if not factor.is_floating_point() or factor.numel() > _MOST_WEIGHTS:
         return None
     values = factor[factor != 0].unique()
-    totals = (float(each) for each in (factor.double().mean(), factor.double().sum()))
-    is_scaled = len(values) == 1 and values != 1 and any(abs(e - 1) < 1e-6 for e in totals)
+    total = float(factor.double().mean() if is_averaged else factor.double().sum())
+    is_scaled = len(values) == 1 and values != 1 and abs(total - 1) < 1e-6
     return float(values) if is_scaled else None
 
 
@@ -50,4 +50,6 @@ def _is_normalized(weights: Tensor) -> bool:
         return False
     mean, spreads = float(values.mean()), (float(values.std(correction=n)) for n in (0, 1))
     is_whitened = abs(mean) < _CLOSE and any(abs(each - 1) < _CLOSE for each in spreads)
-    return is_whitened or any(abs(each - 1) < 1e-6 for each in (mean, weights.double().mean()))
+    return is_whitened or any(
+        abs(each - 1) < 1e-6 for each in (mean, float(weights.double().mean()))
+    )

@@ -68,6 +68,18 @@ def reduces_the_first_axis(node: Node) -> bool:
     return 0 in (_torch.saved(node, "dim") or (0,))
 
 
+def whole_factors(loss: Tensor, term: Term) -> list[float]:
+    """The integers that a lone term is multiplied by. A size is one, and a weight seldom is."""
+    found, node = [], loss.grad_fn
+    while node is not None and node is not term.node:
+        inputs = [each for each, _ in node.next_functions]
+        if kind_of(node) == "Mul" and inputs.count(None) == 1:
+            factor = torch.as_tensor(_torch.saved(node, "other" if inputs[0] else "self"))
+            found += [] if factor.is_floating_point() or factor.numel() > 1 else [float(factor)]
+        node = next(filter(None, inputs), None)
+    return found
+
+
 def value_in(loss: Tensor, term: Term) -> float | None:
     """What the term adds to the loss. The graph keeps enough only for a cross-entropy."""
     if term.kind != "NllLoss":

@@ -158,7 +158,7 @@ class _Step:
 
         with ExitStack() as stack:
             original = trainer.accelerator.backward
-            for owner, name, value in (
+            for owner, name, stand_in in (
                 (trainer.accelerator, "backward", partial(backward, original)),
                 # Each micro-batch is then computed as if it were the whole batch.
                 (trainer.args, "gradient_accumulation_steps", 1),
@@ -166,7 +166,7 @@ class _Step:
                 (trainer.args, "average_tokens_across_devices", False),
                 (trainer, "compute_loss", partial(_keeping_masks, trainer.compute_loss)),
             ):
-                stack.enter_context(replaced(owner, name, value))
+                stack.enter_context(replaced(owner, name, stand_in))
             self._step(model, inputs, stated)
         if not means:
             raise ValueError(

@@ -84,11 +84,12 @@ EXACT = {
     "one minus a mean": lambda o, b, m: 1 - F.cosine_similarity(o[:, 0], o[:, 1]).mean(),
     "a mask for all features": lambda o, b, m: (o**2 * mask(b)[..., None]).sum() / mask(b).sum(),
     "a mask over its mean": lambda o, b, m: (
-        o[..., 0].abs() * (mask(b) / mask(b).to(o).mean()).nan_to_num()
+        o[..., 0].abs() * (mask(b) / mask(b).to(o).mean())
     ).mean(),
     "rows first": lambda o, b, m: (o[:, 0] ** 2).mean(0).sum(),
     "a term for some rows": sometimes,
     "an unused weight": lambda o, b, m: token_mean(o, b) + regression(o, b) + 0 * m.log_scale.sum(),
+    "a weight that equals the rows": lambda o, b, m: 2.0 * regression(o, b),
     "chunks": in_chunks,
     "row by row": row_by_row,
     "mse": lambda o, b, m: regression(o, b),
@@ -164,7 +165,7 @@ REFUSED = {
     "a penalty by rows": (lambda o, b, m: regression(o, b) + penalty(m) / len(o), "number of rows"),
     "a mean for each class": (
         lambda o, b, m: ((o[..., 0] * mask(b)).sum(0) / mask(b).sum(0).clamp(min=1)).mean(),
-        "adds up its rows|other rows",
+        "pairs its rows|other rows",
     ),
     "a padded count": (lambda o, b, m: entropies(o, b).sum() / b["input_ids"].sum(), "not seen"),
     "a kernel": (kernel, "Kernel, which hides its count.*count="),
@@ -209,6 +210,12 @@ def test_is_refused_before_the_first_update(train, name, updates):
     with pytest.raises(ValueError, match=cause):
         train(Job(loss, make_rows(empty=())))
     assert not updates
+
+
+@pytest.mark.parametrize("name", ["negatives", "dice of the batch", "a mean for each class"])
+def test_is_refused_with_one_row_in_each_micro_batch(name):
+    with pytest.raises(ValueError, match="pairs its rows"):
+        in_accelerate(Job(REFUSED[name][0], make_rows(empty=()), micro_batch=1))
 
 
 @pytest.mark.parametrize("name", ["negatives", "root", "a sum", "a kernel"])
