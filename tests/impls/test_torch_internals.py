@@ -235,6 +235,13 @@ def test_a_nodes_unpack_hooks_and_whether_it_runs():
     assert (seen, _torch.is_running(node)) == ([True], False)
 
 
+# Not torch's. tests/impls/trainers uses them on the oldest and the pinned releases.
+OF_THE_FRAMEWORKS = {
+    *("_get_num_items_in_batch", "_metrics", "_models", "_optimizers", "_prepare_inputs"),
+    "_total_train_tokens",
+}
+
+
 def test_no_other_file_uses_a_private_name_of_torchs():
     def is_private(name):
         return re.search(r"(^|\.)_(?!_)", name)
@@ -246,6 +253,7 @@ def test_no_other_file_uses_a_private_name_of_torchs():
         nodes = list(ast.walk(tree))
         own = {each.name for each in nodes if isinstance(each, ast.FunctionDef)}
         own |= {"_replace"}  # a named tuple's
+        own |= OF_THE_FRAMEWORKS if path.parent.name == "_trainers" else set()
         own |= {each.id for each in nodes if isinstance(each, ast.Name)}
         attributes = [each for each in nodes if isinstance(each, ast.Attribute)]
         own |= {each.attr for each in attributes if ast.unparse(each.value) in ("self", "cls")}
