@@ -1,5 +1,7 @@
 """The Python examples run, the links lead somewhere, and the API reference is current."""
 
+import dataclasses
+import inspect
 import re
 
 import pytest
@@ -100,3 +102,22 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_api_reference_is_current():
     assert api_page.PAGE.read_text("utf-8") == api_page.page(), "Run `nox -s api`."
+
+
+def public_objects():
+    for module in api_page.MODULES:
+        for name, value in api_page.public_names(module).items():
+            for each_name, each in ({name: value} | api_page.methods_of(name, value)).items():
+                yield pytest.param(each, id=each_name)
+
+
+@pytest.mark.parametrize("value", list(public_objects()))
+def test_a_docstring_gives_the_arguments_and_the_result(value):
+    description, sections = api_page.sections_of(value)
+    listed = sections.get("Attributes" if dataclasses.is_dataclass(value) else "Args")
+    names = [name for each, _ in api_page.entries_of(listed) for name in each] if listed else []
+    signature = inspect.signature(value)
+    assert description
+    assert sorted(names) == sorted(signature.parameters.keys() - {"self"})
+    if inspect.isfunction(value):
+        assert ("Returns" in sections) == (signature.return_annotation is not None)

@@ -39,14 +39,28 @@ def check(
     wrap: Callable[[nn.Module], nn.Module | None] | None = None,
     reference: Reference | None = None,
 ) -> Verdict:
-    """Whether `strategy` on `split(batch)` leaves the gradient of the whole batch, and if not, why.
+    """Checks whether a strategy gives the full batch's gradient on your model, and if not, why.
 
-    `reference(model, batch)` is an independent mean loss of the whole batch; without it the
-    objective's count is trusted. On several ranks, call this on each, with the plain model and a
-    `wrap` such as DistributedDataParallel. Autocast around the call is applied to the check.
+    It works on copies, at the given weights and at others. Autocast around the call is applied to
+    the check. On several ranks, call it on each.
 
-    It works on copies, at the given weights and at others. Input that cannot be checked raises a
-    ValueError.
+    Args:
+        strategy: A function of `(model, micro_batches, objective)` that leaves the window's
+            gradient in `.grad`.
+        model: The plain model, without DDP or FSDP2 around it.
+        batch: All rows of one window. On several ranks it may also be this rank's share.
+        objective: An `Objective` that gives the summed loss and its count.
+        split: A function that cuts the batch into micro-batches.
+        wrap: On several ranks, a function that wraps the model, such as DistributedDataParallel.
+        reference: A function of `(model, batch)` that gives the whole batch's mean loss in your
+            usual way. Without it, the objective's count is trusted.
+
+    Returns:
+        A `Verdict`. A wrong gradient is a verdict, and not an exception.
+
+    Raises:
+        ValueError: If the input cannot be checked, as when the strategy raises or has the wrong
+            signature, or the objective's loss is a mean.
     """
     require_signature(strategy)
     model = _plain(model)

@@ -15,7 +15,20 @@ _UNDECIDED = ("different_samples", "randomness", "poor_baseline", "not_exercised
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """True only for a pass. `str()` gives the whole account."""
+    """The answer of a check. It is true only for a pass, and `str()` gives the whole account.
+
+    Attributes:
+        verdict: "pass", "fail" or "inconclusive".
+        cause: The id of the fault, such as "mean_of_means", or None.
+        error: The relative L2 error of the gradient, or None. `check` takes it in float64, or in
+            the real dtype where rounding decides.
+        explanation, fix, notes: Sentences for people. Their wording may change.
+        scale, angle: The nearest multiple of the right gradient, and the angle to it in degrees.
+        worst_parameters: Up to three parameters' names, with their relative errors.
+        weights: One entry for each micro-batch and term. It has `rank`, `micro_batch`, `term` and
+            `count`, and the weight that its mean `got` and the one that was `due`.
+        layer: For "batch_coupled", the name of the module in which rows interact, if it was found.
+    """
 
     verdict: Ruling
     cause: str | None = None
@@ -33,12 +46,21 @@ class Verdict:
         return self.verdict == "pass"
 
     def assert_passed(self) -> None:
+        """Ends a test unless the verdict is a pass.
+
+        Raises:
+            AssertionError: With the whole account, for a failure and for an inconclusive check.
+        """
         __tracebackhide__ = True
         if not self:
             raise AssertionError(str(self))
 
     def as_json(self) -> dict[str, Any]:
-        """Plain values. JSON has no infinity, so a figure that is not finite is None."""
+        """Gives the verdict as `--json` writes it.
+
+        Returns:
+            A dict of plain values. JSON has no infinity, so a figure that is not finite is None.
+        """
         return _finite(asdict(self))
 
     def __repr__(self) -> str:

@@ -25,10 +25,20 @@ def check_strategy(
     seed: int = 0,
     replay: str | None = None,
 ) -> None:
-    """Raises an AssertionError with the cause and the fix unless `strategy` equals the full batch.
+    """Checks a strategy on generated models and batches, on one rank, as a line in a test.
 
-    A strategy that cannot be run at all raises a ValueError. `replay` takes the case from a
-    failure's message, and runs only that.
+    Args:
+        strategy: A function of `(model, micro_batches, objective)` that leaves the window's
+            gradient in `.grad`.
+        device: Where the cases run.
+        precision: "fp32", "fp64", or autocast in "bf16" or "fp16".
+        several_terms: Also draws objectives that return `{term: sum}`.
+        examples, seed: How many cases are drawn, and which.
+        replay: The case from a failure's message. Only that case is run.
+
+    Raises:
+        AssertionError: With the cause and the fix, unless the strategy equals the full batch.
+        ValueError: If the strategy cannot be run at all, or an argument is out of range.
     """
     __tracebackhide__ = True
     require_signature(strategy)

@@ -81,7 +81,8 @@ def watch(steps: int | None = None) -> Watched:
         steps: How many optimizer steps to check. Training goes on after them. All, if left out.
 
     Returns:
-        A context manager whose `verdict` is a `Verdict`, during the block and after it.
+        A context manager whose `verdict` is a `Verdict`, during the block and after it. Its
+        `not_exercised` lists the faults that the checked steps could not have shown.
 
     Raises:
         ValueError: If `steps` is not a positive integer, or another watch is on.
