@@ -1,4 +1,10 @@
-"""What a split can show, and an uneven one for where the user's own hides a mean of means."""
+"""What a split can show, and an uneven one for where the user's own hides a mean of means.
+
+Rows move from the first micro-batch to the last, and only then is one micro-batch fewer tried. The
+first cut is taken whose counts differ and whose mean loss stays the same. A term that is a mean,
+with a fixed count, needs micro-batches of different sizes. If the counts follow the number of rows
+although the rows are ragged, a cut is sought where they do not, also with the rows sorted by count.
+"""
 
 import math
 from collections.abc import Iterator

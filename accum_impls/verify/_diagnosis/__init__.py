@@ -1,4 +1,24 @@
-"""Names the cause of a wrong gradient from the evidence alone, knowing nothing of the strategy."""
+"""Names the cause of a wrong gradient from the evidence alone, knowing nothing of the strategy.
+
+Each micro-batch's own gradient is projected at random onto 8,191 numbers, so memory does not grow
+with k. An exact linear relation survives that, and lengths stay right to a few percent.
+
+1. Those gradients are added up with the right weights. If that is not the full batch's gradient,
+   the fault is in the split, the count or the model.
+2. The observed gradient is compared with each known wrong weighting, for all terms and for each
+   alone. A window with one more micro-batch tells a division by k from one by the number of ranks
+   or by a constant. One with the same k and other rows shows a denominator that follows the data.
+3. If none fits, least squares gives the weights, provided that the gradients are independent
+   enough. Each term gets its own cause. Weights of zero mean lost gradients, and partial sums that
+   all have one norm mean clipping.
+4. Before rows are said to interact, each sum or mean inside a term gets a gradient of its own. If
+   other weights for those give the full batch, the part that is a mean or is miscounted is named.
+5. Further runs find what no weighting explains. One leaves out the parameters' hooks. One doubles
+   the loss, which leaves a clipped gradient as it was. One looks for weights that move between
+   micro-batches.
+
+Rows interact in the first layer that mixes them, or else in one with ten times the model's error.
+"""
 
 import math
 from dataclasses import replace
