@@ -186,7 +186,9 @@ class _Step:
     def _own_share(self, stated: Any, inputs: Any, count: Any) -> float | None:
         """What the loss gets in place of the window's count."""
         trainer, args = self._trainer, self._trainer.args
-        if stated is None or _has_the_stock_loss(trainer):
+        base = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+        is_stock = type(base).forward.__module__.startswith("transformers.")
+        if stated is None or (is_stock and _has_the_stock_loss(trainer)):
             return None  # the model then gives its own mean, whose count is in its graph
         if count is None and _is_stock(trainer, "get_batch_samples", "_get_num_items_in_batch"):
             with replaced(args, "average_tokens_across_devices", False):

@@ -140,6 +140,17 @@ def test_a_subclass_that_builds_on_the_stock_loss(name, change, k):
     assert job.logged == pytest.approx(losses, abs=1e-4)
 
 
+def test_a_model_of_ones_own_that_needs_trainers_count():
+    class Counted(Net):
+        def forward(self, input_ids, labels, num_items_in_batch=0, **_):
+            logits = super().forward(input_ids)
+            summed = F.cross_entropy(*flat(logits, {"labels": labels}), reduction="sum")
+            return {"loss": summed / num_items_in_batch, "logits": logits}
+
+    job = Job(lambda output, batch, _: token_mean(output["logits"], batch), model=Counted())
+    assert job.error(in_stock_trainer) < 1e-6
+
+
 def test_class_weights_that_add_up_to_trainers_count():
     rows = [row | {"labels": torch.tensor(n % 2)} for n, row in enumerate(make_rows(8))]
 
