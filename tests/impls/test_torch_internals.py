@@ -252,7 +252,7 @@ def test_no_other_file_uses_a_private_name_of_torchs():
     for path, tree in trees.items():
         nodes = list(ast.walk(tree))
         own = {each.name for each in nodes if isinstance(each, ast.FunctionDef)}
-        own |= {"_replace"}  # a named tuple's
+        own |= {"_getframe", "_replace"}  # of Python's own sys and named tuples
         own |= OF_THE_FRAMEWORKS if path.parent.name == "_trainers" else set()
         own |= {each.id for each in nodes if isinstance(each, ast.Name)}
         attributes = [each for each in nodes if isinstance(each, ast.Attribute)]
