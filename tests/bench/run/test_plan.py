@@ -4,10 +4,12 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,6 +26,7 @@ from accum_bench.run.plan.settings import candidates, in_words
 from accum_bench.suites.suite import load_suite
 from accum_bench.workloads.prepare import prepare_workloads
 from accum_bench.workloads.recipe import TextRecipe
+from accum_bench.workloads.runtime.kinds import work_of
 from tests.bench.conftest import accum_bench
 
 
@@ -72,7 +75,28 @@ def test_ranks_share_every_row():
     answer = Answer(measurer, workload, Exactness("any"), 2**21, {3: 2**20}, times, 3, [])
     assert answer.fields()["micro_batch_sizes_by_rank"] == [[3, 3, 1], [3, 3]]
     assert "2 × 3 + 1 on the fullest of 2 ranks" in next(answer.lines())
+    assert "6 or 7 examples on each of 2 ranks" in list(answer.lines())[1]
     assert "--batch 14" in next(answer.for_frameworks(None, []))
+
+
+def test_the_printed_loop_has_the_micro_batches_and_the_precision_that_were_timed(suite, tmp_path):
+    (prepared,) = prepare_workloads(load_suite(str(suite), {}), tmp_path, print)
+    measurer = Measurer(prepared.recipe, "token_normalized", 8, "cpu", "bf16", 60)
+    times = {3: estimate([1.0])}
+    answer = Answer(measurer, prepared.workload, Exactness("any"), 2, {3: 1}, times, 3, [])
+    work, seen = work_of(prepared.recipe), []
+    model, rows = work.build_model(), sorted(work.rows(8, 0), key=lambda row: len(row.ids))
+
+    def note(module, arguments, batch):
+        seen.append((batch["input_ids"].shape, torch.is_autocast_enabled("cpu")))
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    names = {"model": model, "collate": work.collate, "loader": [rows]}
+    names["optimizer"] = torch.optim.SGD(model.parameters())
+    exec(textwrap.dedent(list(answer.lines())[1]), names)
+    timed = [(each["input_ids"].shape, True) for each in work.micro_batches(rows, 3, 0, 1)]
+    assert seen == timed
+    assert len({shape[1] for shape, _ in timed}) > 1
 
 
 @pytest.mark.timeout(300)
@@ -224,7 +248,7 @@ def test_averaged_means_are_offered_only_where_they_are_exact(tmp_path, framewor
     mended = r"averaged.\n  Exact instead: batch_size=4, \w+=3, and the line accum_impls.make_exact"
     assert re.search(mended, checked(framework, ragged))
     request.getfixturevalue("refusing")
-    assert checked(framework, ragged).endswith("\n  Exact instead: the call above.")
+    assert checked(framework, ragged).endswith("\n  Exact instead: the loop above.")
     assert re.search(r"instead: batch_size=12, \w+=1\.$", checked(framework, ragged, True))
 
 

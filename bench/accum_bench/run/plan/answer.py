@@ -1,16 +1,17 @@
 """What a plan found, in words and as JSON."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from accum_bench.report.phrases import MIB, called, with_interval
+from accum_bench.report.phrases import MIB, with_interval
 from accum_bench.results.schema import Workload
 from accum_bench.results.statistics import Estimate
 from accum_bench.run.plan.exactness import Exactness
 from accum_bench.run.plan.measurements import Measurer
 from accum_bench.run.plan.sizes import sizes_of
-from accum_bench.workloads.head_names import objective_lines
+from accum_bench.run.report.snippet import training_loop
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Answer:
             split += f" on {'the fullest' if batch % ranks else 'each'} of {ranks} ranks"
         peak = f"{self.peaks[self.best] / MIB:,.1f} MiB"
         yield f"Fastest exact split of {batch} rows: {split}, with a peak of {peak} at most:\n"
-        yield from (f"    {line}" for line in self._code())
+        code = training_loop(self.measurer.configuration(batch, self.best), self.workload)
+        yield textwrap.indent(code, "    ")
         yield f"\n  {'micro-batch':>11}  {'peak MiB':>9}  step, ms"
         for size, used in self.peaks.items():
             time = with_interval(*self.step_ms[size]) if size in self.step_ms else ""
@@ -68,11 +70,3 @@ class Answer:
             "memory_limit_mib": self.budget / MIB,
             "step_ms": self.step_ms[self.best].value,
         }
-
-    def _code(self) -> Iterator[str]:
-        if self.workload.head:
-            yield from objective_lines(self.workload.head)
-        if self.measurer.ranks > 1:
-            yield "# The model is in DDP, and batch holds this rank's rows."
-        objective = "causal_lm()" if self.workload.loss == "causal_lm" else "objective"
-        yield f"{called(self.measurer.strategy)}(model, split(batch, {self.best}), {objective})"

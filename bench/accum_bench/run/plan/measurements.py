@@ -12,7 +12,6 @@ from accum_bench.results.schema import (
     Configuration,
     Device,
     Memory,
-    Parallel,
     Precision,
     Record,
     Timing,
@@ -48,6 +47,19 @@ class Measurer:
     def share(self) -> int:
         """The rows of the fullest rank."""
         return -(-self.batch // self.ranks)
+
+    def configuration(self, batch: int, size: int) -> Configuration:
+        return Configuration(
+            workload="",
+            device=self.device,
+            precision=self.precision,
+            batch=batch,
+            ranks=self.ranks,
+            parallel="ddp" if self.ranks > 1 else "none",
+            strategy=self.strategy,
+            micro_batch=size,
+            timed=True,
+        )
 
     def peaks(self, sizes: list[int], budget: int) -> dict[int, int]:
         """Bytes for each size, up to the first that is too large, with the largest rows."""
@@ -100,22 +112,7 @@ class Measurer:
         oracle_folder: Path | None = None,
     ) -> ChildFailure | None:
         """Only running out of memory is returned."""
-        parallel: Parallel = "ddp" if self.ranks > 1 else "none"
-        configurations = [
-            Configuration(
-                workload="",
-                device=self.device,
-                precision=self.precision,
-                batch=batch,
-                ranks=self.ranks,
-                parallel=parallel,
-                strategy=self.strategy,
-                micro_batch=size,
-                timed=True,
-            )
-            for batch, size in shapes
-        ]
-
+        configurations = [self.configuration(batch, size) for batch, size in shapes]
         was_set_up = False
 
         def on_progress(progress: Progress) -> None:
@@ -130,7 +127,7 @@ class Measurer:
                 recipe=recipe,
                 device=self.device,
                 ranks=self.ranks,
-                parallel=parallel,
+                parallel=configurations[0].parallel,
                 steps=1,
                 configurations=configurations,
                 tasks=tasks,

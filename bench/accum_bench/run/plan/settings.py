@@ -55,7 +55,7 @@ def in_words(framework: str, settings: list[Setting], outcomes: list[Outcome]) -
     for setting, outcome in judged:
         if setting.uses_make_exact and outcome.verdict != "pass":
             lines.append(f"  make_exact is not offered. {outcome.reason}")
-    instead = _offer(framework, exact[0]) if exact else "the call above"
+    instead = _offer(framework, exact[0]) if exact else "the loop above"
     return "\n".join([*lines, f"  Exact instead: {instead}."])
 
 

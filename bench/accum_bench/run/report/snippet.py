@@ -45,6 +45,8 @@ def training_loop(row: Any, workload: Workload) -> str:
     step = ["scaler.step(optimizer)", "scaler.update()"] if scaled else ["optimizer.step()"]
     body = [f"window = {window}", *accumulate, *step, "optimizer.zero_grad()"]
     share, comments = f"{math.ceil(row.batch / row.ranks)} examples", []
+    if row.batch % row.ranks:
+        share = f"{row.batch // row.ranks} or {share}"
     if row.ranks > 1:
         share = f"the same {row.batch} examples" if row.strategy == TUNED else share
         share += f" on each of {row.ranks} ranks"
