@@ -22,6 +22,7 @@ from accum_bench.errors import InputError, first_line
 from accum_bench.workloads.head_names import HEADS
 
 _RANDOM_SETTING = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+_SKIPS_LAYERS = re.compile(r"layerdrop")  # by chance, so a step that is measured could be light
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 
 
@@ -45,13 +46,14 @@ def load_model(
     settings: Mapping[str, Any] | None = None,
     *,
     shapes_only: bool = False,
+    keeps_dropout: bool = False,
 ) -> nn.Module:
-    """In fp32 and without dropout. `shapes_only` downloads the weights but reads none."""
+    """In fp32. `shapes_only` downloads the weights but reads none."""
     transformers = import_transformers()
     auto = getattr(transformers, HEADS[head][0])
     with explained(f"--model: cannot load {source}" if shapes_only else None):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        _switch_off_randomness(config)
+        _switch_off(config, _SKIPS_LAYERS if keeps_dropout else _RANDOM_SETTING)
         for part in (config, config.get_text_config()):
             part.update({"use_cache": False, **(settings or {})})
         if is_config_file(source):
@@ -170,13 +172,13 @@ def short_name(source: str) -> str:
     return Path(os.path.normpath(path)).name if path.is_absolute() else source
 
 
-def _switch_off_randomness(config: Any) -> None:
+def _switch_off(config: Any, settings: re.Pattern[str]) -> None:
     """With dropout no two passes have the same gradient, so nothing could be verified."""
     for name, value in list(vars(config).items()):
-        if isinstance(value, float) and _RANDOM_SETTING.search(name):
+        if isinstance(value, float) and settings.search(name):
             setattr(config, name, 0.0)
         elif hasattr(value, "to_dict"):
-            _switch_off_randomness(value)
+            _switch_off(value, settings)
 
 
 def import_transformers() -> Any:

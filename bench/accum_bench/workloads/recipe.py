@@ -15,7 +15,11 @@ Counts = tuple[float, ...]  # one for each term of the loss
 RANDOM_PARTS = "the weights and constants of"  # a source that may differ between kinds of CPU
 
 
-class TextRecipe(BaseModel):
+class _Recipe(BaseModel):
+    keeps_dropout: bool = False  # which costs memory and time, but rules out any check
+
+
+class TextRecipe(_Recipe):
     """A causal language model and its rows of tokens."""
 
     model: BuiltinModel | str
@@ -30,7 +34,7 @@ class TextRecipe(BaseModel):
         return self.model_copy(update={"rows": [longest]})
 
 
-class HeadRecipe(BaseModel):
+class HeadRecipe(_Recipe):
     """A model of transformers with any other head, and its rows."""
 
     model: str
@@ -51,7 +55,7 @@ class HeadRecipe(BaseModel):
         return self.model_copy(update={"rows": [longest]})
 
 
-class StoredRecipe(BaseModel):
+class StoredRecipe(_Recipe):
     """Any other workload. Its weights and batches were made once, so every launch has the same."""
 
     source: str
@@ -72,6 +76,10 @@ class StoredRecipe(BaseModel):
 
 
 Recipe = HeadRecipe | TextRecipe | StoredRecipe
+
+
+def with_dropout(recipe: Recipe) -> Recipe:
+    return recipe.model_copy(update={"keeps_dropout": True})
 
 
 def most_ragged_window(recipe: Recipe, batch: int, steps: int) -> int:

@@ -18,7 +18,7 @@ from accum_bench.errors import InputError
 from accum_bench.process.failures import ChildFailure
 from accum_bench.process.machine import Gpu
 from accum_bench.results.statistics import estimate
-from accum_bench.run.plan import frameworks, memory_limit, sizes
+from accum_bench.run.plan import frameworks, measurements, memory_limit, sizes
 from accum_bench.run.plan.answer import Answer
 from accum_bench.run.plan.exactness import Evidence, Exactness, conclude, find_exactness
 from accum_bench.run.plan.measurements import Measurer
@@ -228,6 +228,27 @@ def test_trainer_is_mended_where_it_never_divides(tmp_path, refusing):
     wrong, _, instead = checked("transformers", prepared.recipe).split("\n")
     assert "never divided by k" in wrong
     assert instead.endswith(f"{PLAIN}, after model.accepts_loss_kwargs = False.")
+
+
+@pytest.mark.parametrize("head", ["causal-lm", "masked-lm", None])
+def test_memory_and_time_are_measured_with_the_models_dropout(suite, tmp_path, monkeypatch, head):
+    pytest.importorskip("transformers")
+    config = text_recipe(tmp_path, "bert", []).model
+    (tmp_path / "own.py").write_text(CLASSIFIER)
+    options = {"model": f"{config}:{head}"} if head else {"workload": f"{tmp_path}/own.py:work"}
+    (prepared,) = prepare_workloads(load_suite(str(suite), options), tmp_path, print)
+
+    def drops(recipe):
+        layers = (e for e in work_of(recipe).build_model().modules() if type(e) is torch.nn.Dropout)
+        return any(each.training and each.p for each in layers)
+
+    jobs = []
+    monkeypatch.setattr(measurements, "launch", lambda job, _: jobs.append(job))
+    measurer = Measurer(prepared.recipe, "token_normalized", 8, "cpu", "fp32", 60)
+    measurer.peaks([2], 2**30)
+    measurer.seconds([2], 1)
+    assert [drops(job.recipe) for job in jobs] == [True, True]
+    assert not drops(prepared.recipe)
 
 
 def test_a_named_classifier_is_checked_in_trainer_too(suite, tmp_path):

@@ -19,7 +19,7 @@ from accum_bench.results.schema import (
 from accum_bench.results.sources import Sources
 from accum_bench.run.job import Job, Progress, Task
 from accum_bench.run.launch import launch
-from accum_bench.workloads.recipe import Recipe
+from accum_bench.workloads.recipe import Recipe, with_dropout
 
 
 class LaunchFailedError(Exception):
@@ -79,7 +79,7 @@ class Measurer:
                 if peak > budget:
                     raise _OverBudgetError
 
-        worst = self.recipe.at_its_largest()
+        worst = with_dropout(self.recipe.at_its_largest())
         with suppress(_OverBudgetError):
             self.launch(worst, shapes, [Task(stage="warm_up", configuration=0), *tasks], note)
         return peaks
@@ -99,7 +99,8 @@ class Measurer:
             for window in range(steps)
             for index in indices
         ]
-        if failure := self.launch(self.recipe, [(self.batch, s) for s in sizes], tasks, note):
+        shapes = [(self.batch, size) for size in sizes]
+        if failure := self.launch(with_dropout(self.recipe), shapes, tasks, note):
             raise LaunchFailedError(failure)
         return {size: sum(each) / steps for size, each in times.items()}
 

@@ -36,8 +36,11 @@ class HeadWork:
 
     def build_model(self) -> nn.Module:
         torch.manual_seed(0)  # a new head has to be the oracle's in every launch
-        model = huggingface.load_model(self.recipe.model, self.recipe.head, self.recipe.settings)
-        return switch_off_dropout(model.train())
+        own = self.recipe
+        model = huggingface.load_model(
+            own.model, own.head, own.settings, keeps_dropout=own.keeps_dropout
+        ).train()
+        return model if own.keeps_dropout else switch_off_dropout(model)
 
     def rows(self, batch: int, window: int) -> list[HeadRow]:
         return window_rows(self.recipe.rows, batch, window)

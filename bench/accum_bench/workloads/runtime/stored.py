@@ -44,6 +44,7 @@ class StoredWork:
         self._parts = parts.build(recipe.source, recipe.shape)  # first, for its classes
         weights, self._windows = torch.load(recipe.file, "cpu", weights_only=False)
         self._parts.model.load_state_dict(weights)
+        self._keeps_dropout = recipe.keeps_dropout
         if recipe.only_the_largest:
             self._windows = {
                 size: [max(each, key=lambda batch: sum(t.nbytes for t in tensors_in(batch)))]
@@ -55,7 +56,8 @@ class StoredWork:
         return self._parts.model
 
     def build_model(self) -> nn.Module:
-        return switch_off_dropout(copy_of(self._parts.model))
+        model = copy_of(self._parts.model)
+        return model if self._keeps_dropout else switch_off_dropout(model)
 
     def rows(self, batch: int, window: int) -> list[StoredRow]:
         stored = self._windows.get(batch, next(iter(self._windows.values())))[window]

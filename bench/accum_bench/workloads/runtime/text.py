@@ -31,9 +31,9 @@ class TextWork:
 
     def build_model(self) -> nn.Module:
         torch.manual_seed(0)  # random weights have to be the oracle's in every launch
-        source = self.recipe.model
-        model = huggingface.load_model(source) if isinstance(source, str) else Transformer(source)
-        return model.train()
+        if not isinstance(source := self.recipe.model, str):
+            return Transformer(source).train()
+        return huggingface.load_model(source, keeps_dropout=self.recipe.keeps_dropout).train()
 
     def rows(self, batch: int, window: int) -> list[Row]:
         return window_rows(self.recipe.rows, batch, window)
