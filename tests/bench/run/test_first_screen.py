@@ -13,7 +13,7 @@ from accum_bench.data.collate import collate
 from accum_bench.data.rows import Row
 from accum_bench.errors import InputError
 from accum_bench.results import store
-from accum_bench.run.report.framework_defaults import DEFAULTS
+from accum_bench.run.report.framework_defaults import DEFAULTS, framework_defaults
 from accum_bench.run.report.page import answers
 from accum_bench.run.report.snippet import trainer_lines
 from accum_bench.run.report.summary import summarize
@@ -52,6 +52,27 @@ def test_when_the_full_batch_wins_its_successor_is_named(tmp_path):
     assert "tuned=True" in answer.further_code["Trainer"]
     answer = answer_to(tmp_path / "ties", [ENTRIES[0], entry("tuned", [0.8, 1.1, 1.0])])
     assert "so no accumulation is needed while that fits" in answer.headline
+
+
+@pytest.mark.parametrize("name", ["naive", "no_sync", "loss_scaled"])
+def test_the_lines_to_copy_are_exact_on_a_short_last_batch_too(tmp_path, name):
+    lucky = entry(name, [1.5] * 3)
+    first = answer_to(tmp_path / "first", [lucky, ENTRIES[3]])
+    second = answer_to(tmp_path / "second", [ENTRIES[0], lucky])
+    for answer, code in ((first, first.code), (second, second.further_code["a plain loop"])):
+        assert f"{name} at micro-batch 1" in answer.headline
+        assert "so the lines to copy use token_normalized" in answer.headline
+        assert "token_normalized(model" in code
+
+
+def test_a_default_that_passed_by_luck_is_not_cleared():
+    def said(strategy, k):
+        rows = pd.DataFrame([{"strategy": strategy, "k": k, "verdict": "pass"}])
+        return next(last for _, names, _, last in framework_defaults(rows) if strategy in names)
+
+    assert said("undivided", 1) == said("naive", 1) == "not run with accumulation"
+    assert "only while all micro-batches have the same number" in said("naive", 4)
+    assert said("token_normalized", 4) == "✓ equals the full batch"
 
 
 def test_a_stored_run_is_asked_about_another_limit(tmp_path):
@@ -124,5 +145,8 @@ def test_the_frameworks_defaults_are_what_the_survey_found():
     }
     causes = [set(found[each.strategies[0]].cause) for each in DEFAULTS]
     assert causes == [{"none"}, {"not_divided"}, {"mean_of_means"}]
+    every = (ROOT / "reports/survey-all/README.md").read_text("utf-8")
+    for task in ("Sequence", "Token"):
+        assert f"LlamaFor{task}Classification | ragged | 1 | not_divided" in every
     for version in cells[is_new].version.unique():
         assert version.rpartition(".")[0] in DEFAULTS[0].frameworks

@@ -269,6 +269,14 @@ def test_what_came_out_is_said(tmp_path, gaps, words):
     assert "from 3.000 to 2.000. Between seeds it varies by 0.10, and its weights by 50%" in text
 
 
+def test_the_first_screen_tells_of_the_weights_and_of_a_training_that_failed(tmp_path):
+    for name, full in {"learned": (2.0, 2.1, 1.9), "rose": (3.0, 3.5, 2.9)}.items():
+        summary, _ = with_training(tmp_path / name, (0.03, -0.02, 0.05), full)
+        text = training_in_short(store.load(tmp_path / name), summary)
+        assert "no measurable difference in held-out loss. The weights differ by 25%" in text
+        assert ("learned nothing" in text) == (name == "rose")
+
+
 def test_without_a_spread_or_a_reference_nothing_is_called_the_same(tmp_path):
     summary, text = with_training(tmp_path / "one", [0.01], full=[2.0])
     assert (summary.training[0], summary.weight_distance[0]) == ("unclear", 0.25)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from accum_bench.catalogue import entry_of
 from accum_bench.report.phrases import relative_error, span
 
 ABOUT_DEFAULTS = (
@@ -19,8 +20,10 @@ class Default(NamedTuple):
 
 
 DEFAULTS = [
-    Default("Trainer 5.27 and TRL 1.20, on Llama", ("token_normalized",)),
-    Default("Trainer 5.27, on BERT, RoBERTa, DistilBERT and T5", ("undivided",)),
+    Default("Trainer 5.27 and TRL 1.20, on LlamaForCausalLM", ("token_normalized",)),
+    Default(
+        "Trainer 5.27, on BERT, RoBERTa, DistilBERT, T5 and Llama's classifiers", ("undivided",)
+    ),
     Default(
         "Accelerate, Lightning, Ignite, DeepSpeed, and Trainer before 4.46", ("naive", "no_sync")
     ),
@@ -40,6 +43,10 @@ def _outcome(rows: pd.DataFrame) -> tuple[str, str]:
         errors = span([relative_error(each) for each in sorted(failed.float64_error)])
         some = f", in {len(failed)} of {len(rows)} configurations" * (len(failed) < len(rows))
         return "fail", f"✗ gradient off by {errors}{some}"
-    if len(rows) and (rows.verdict == "pass").all():
-        return "pass", "✓ equals the full batch"
-    return "inconclusive", "? inconclusive" if len(rows) else "not run"
+    if rows.empty or (rows.verdict != "pass").any():
+        return "inconclusive", "? inconclusive" if len(rows) else "not run"
+    if not (rows.k > 1).any():
+        return "inconclusive", "not run with accumulation"
+    entry = entry_of(rows.strategy.iloc[0])
+    condition = f", but only while {entry.exact_when}" if entry.needs_equal_counts else ""
+    return "pass", f"✓ equals the full batch{condition}"

@@ -8,6 +8,9 @@ from accum_bench.catalogue import FULL_BATCH, entry_of
 from accum_bench.report.phrases import DEVICE_NAMES, MIB, amount, number, setting, with_interval
 from accum_bench.results.statistics import speed_up
 
+_ALWAYS_EXACT = "token_normalized"
+_MARGIN = " Longer rows and dropout take more memory; accum-bench plan allows for both."
+
 
 class Recommendation(NamedTuple):
     """Its configurations are rows of the summary."""
@@ -36,17 +39,20 @@ def recommend(rows: pd.DataFrame, memory_limit: int | None) -> Recommendation:
             f"Try {smaller}, or shorter rows."
         )
     text = f"Fastest correct{within}: {_in_full(winner)}."
-    if entry_of(winner.strategy).needs_equal_counts:
-        text += f" It is exact only while {entry_of(winner.strategy).exact_when}."
-    text += _doubt(winner, fitting)
+    text += _condition(winner) + _doubt(winner, fitting)
+    margin = "" if memory_limit is None else _MARGIN
     if winner.strategy != FULL_BATCH:
-        return Recommendation(text, winner, winner)
+        return Recommendation(text + margin, winner, _exact_on_any_split(winner))
     smaller_ones = fitting[(fitting.needed_mib < winner.needed_mib) & (fitting.k > 1)]
     if (fallback := fastest_correct(smaller_ones)) is None:
         then = "No correct split that was measured needs less memory; try a smaller --micro-batch."
     else:
-        then = f"Once the full batch no longer fits, use {_in_full(fallback)}."
-    return Recommendation(f"No accumulation is needed. {text} {then}", winner, winner, fallback)
+        then = (
+            f"Once the full batch no longer fits, use {_in_full(fallback)}.{_condition(fallback)}"
+        )
+        fallback = _exact_on_any_split(fallback)
+    text = f"No accumulation is needed. {text} {then}{margin}"
+    return Recommendation(text, winner, winner, fallback)
 
 
 def correct_rows(rows: pd.DataFrame) -> pd.DataFrame:
@@ -56,6 +62,21 @@ def correct_rows(rows: pd.DataFrame) -> pd.DataFrame:
 def fastest_correct(rows: pd.DataFrame) -> Any:
     correct = correct_rows(rows)
     return None if correct.empty else correct.loc[correct.tokens_per_s.idxmax()]
+
+
+def _condition(row: Any) -> str:
+    if not (entry := entry_of(row.strategy)).needs_equal_counts:
+        return ""
+    return f" It is exact only while {entry.exact_when}, so the lines to copy use {_ALWAYS_EXACT}."
+
+
+def _exact_on_any_split(row: Any) -> Any:
+    """Counts that were equal here need not be in a user's loop, as in an epoch's last batch."""
+    if not entry_of(row.strategy).needs_equal_counts:
+        return row
+    row = row.copy()
+    row["strategy"], row["sync_each"] = _ALWAYS_EXACT, row.sync == "each"
+    return row
 
 
 def _in_full(row: Any) -> str:
@@ -89,7 +110,7 @@ def _without_times(rows: pd.DataFrame) -> Recommendation:
         return Recommendation("Nothing was timed, so none wins.")
     shown = passed.loc[passed.k.idxmax()]
     return Recommendation(
-        f"Nothing was timed, so none wins. The lines below are for {setting(shown)} on "
+        f"Nothing was timed, so none wins. The lines to copy are for {setting(shown)} on "
         f"{shown.place}, which is correct.",
         shown=shown,
     )

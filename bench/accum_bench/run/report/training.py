@@ -26,7 +26,7 @@ _IN_SHORT = {
     "higher loss": "a higher held-out loss",
     "lower loss": "a lower held-out loss",
     "unclear": "an unclear result",
-    SAME: SAME,
+    SAME: f"{SAME} in held-out loss",
 }
 _OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD"}
 
@@ -45,6 +45,14 @@ class Reference:
     @property
     def is_usable(self) -> bool:
         return bool(self.by_seed) and all(map(math.isfinite, self.losses))
+
+    @property
+    def first_loss(self) -> float:
+        return next(iter(self.by_seed.values())).first_loss
+
+    @property
+    def learned_nothing(self) -> bool:
+        return self.is_usable and fmean(self.losses) >= self.first_loss
 
     @property
     def loss_spread(self) -> float:
@@ -138,11 +146,16 @@ def training_in_short(results: Results, rows: pd.DataFrame) -> str:
     plan, counts = reference.plan, wrong.training.value_counts()
     parts = [f"{words} for {counts[name]}" for name, words in _IN_SHORT.items() if name in counts]
     found = listing(parts) if len(parts) > 1 else _IN_SHORT[wrong.training.iloc[0]]
-    return (
+    text = (
         f"Does it matter? Training {plural(len(wrong), 'wrong configuration')} for "
         f"{plural(plan.steps, 'step')} of {_OPTIMIZERS[plan.optimizer]} beside the full batch "
         f"gave {found}."
     )
+    if distances := _distances(wrong):
+        text += f" The weights differ by {distances} of the way that they moved."
+    if reference.learned_nothing:
+        text += " The full batch itself learned nothing, so this says little."
+    return text
 
 
 def training_findings(results: Results, rows: pd.DataFrame) -> list[str]:
@@ -165,16 +178,15 @@ def _the_full_batch(reference: Reference) -> str:
         return f"{opening} did not finish, so there is nothing to compare with."
     if not reference.is_usable:
         return f"{opening} diverged, so there is nothing to compare with. Lower --learning-rate."
-    first, last = next(iter(reference.by_seed.values())).first_loss, fmean(reference.losses)
     text = f"{opening} takes the loss on {plural(len(plan.held_out), 'held-out row')} from "
-    text += f"{first:#.4g} to {last:#.4g}."
+    text += f"{reference.first_loss:#.4g} to {fmean(reference.losses):#.4g}."
     if len(reference.losses) > 1:
         text += f" Between seeds it varies by {_small(reference.loss_spread)}"
         apart = relative_error(reference.weight_spread)
         text += f", and its weights by {apart} of the way that they moved." if apart else "."
     else:
         text += " One seed gives no spread to compare with."
-    if last >= first:
+    if reference.learned_nothing:
         text += " It learned nothing, so this says little: try another --learning-rate."
     if (epochs := plan.steps / plan.windows) > 1:
         text += f" The rows were too few, and each was trained on {number(epochs)} times."
@@ -202,9 +214,14 @@ def _outcomes(rows: pd.DataFrame, kind: str, reference: Reference) -> Iterator[s
         elif outcome != SAME and reference.loss_spread > 0:
             times = [number(each) for each in sorted(own.loss_gap.abs() / reference.loss_spread)]
             text += f", which is {span(times)} times the spread between seeds"
-        if distances := [relative_error(each) for each in sorted(own.weight_distance.dropna())]:
-            text += f". The weights differ by {span(distances)}"
+        if distances := _distances(own):
+            text += f". The weights differ by {distances}"
         yield f"{text}." + (" More --seeds would tell." if outcome == "unclear" else "")
+
+
+def _distances(rows: pd.DataFrame) -> str:
+    each = [relative_error(distance) for distance in sorted(rows.weight_distance.dropna())]
+    return span(each) if each else ""
 
 
 def _names(own: pd.DataFrame, rows: pd.DataFrame) -> str:
