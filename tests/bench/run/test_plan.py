@@ -95,7 +95,7 @@ def test_the_printed_loop_has_the_micro_batches_and_the_precision_that_were_time
     names["optimizer"] = torch.optim.SGD(model.parameters())
     exec(textwrap.dedent(list(answer.lines())[1]), names)
     timed = [(each["input_ids"].shape, True) for each in work.micro_batches(rows, 3, 0, 1)]
-    assert seen == timed
+    assert seen[-3:] == timed  # after causal_lm() has tried the model on one row
     assert len({shape[1] for shape, _ in timed}) > 1
 
 
