@@ -20,7 +20,7 @@ class Default(NamedTuple):
 
 
 DEFAULTS = [
-    Default("Trainer 5.27 and TRL 1.20, on LlamaForCausalLM", ("token_normalized",)),
+    Default("Trainer 5.27 and TRL 1.20, on Llama as a language model", ("token_normalized",)),
     Default(
         "Trainer 5.27, on BERT, RoBERTa, DistilBERT, T5 and Llama's classifiers", ("undivided",)
     ),

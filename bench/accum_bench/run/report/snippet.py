@@ -52,7 +52,7 @@ def training_loop(row: Any, workload: Workload) -> str:
         share += f" on each of {row.ranks} ranks"
         comments.append(f"the model is in {row.parallel.upper()}")
     if has_rows:
-        comments.append("collate() pads to the longest row")
+        comments.append("the loader has collate_fn=list; collate() pads to the longest row")
     elif workload.loss == "sums":
         comments.append("objective = Objective(summed_loss, count)")
     else:
