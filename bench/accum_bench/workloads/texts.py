@@ -61,6 +61,8 @@ def prepare_text(
     head, classes = CAUSAL_LM, None
     if isinstance(model, BuiltinModel):
         fitted = _built_in(model, tokenizer_source, corpus, max_length)
+        if _leaves_labels_out(corpus):
+            say(f"This model predicts text. To train on label, try --model bert:{SEQUENCE}.")
     else:
         head, classes = model.head, _classes(model, corpus, say)
         fitted = _from_transformers(model, tokenizer_source, corpus, classes, max_length, say)
@@ -92,9 +94,13 @@ def tokenizer_for(source: str | None, corpus: Corpus, vocabulary: int) -> Tokeni
     return huggingface.PretrainedTokenizer(source)
 
 
+def _leaves_labels_out(corpus: Corpus) -> bool:
+    return "label" in map(plain_name, corpus.findings.unused)
+
+
 def _classes(chosen: ChosenModel, corpus: Corpus, say: Say) -> Classes | None:
     if chosen.head not in CLASSIFIERS:
-        if "label" in map(plain_name, corpus.findings.unused):
+        if _leaves_labels_out(corpus):
             say(f"The head is {chosen.head}. To train on label, end --model in :{SEQUENCE}.")
         return None
     classes = classes_of(corpus.findings.labels, chosen.own_classes, corpus.name)

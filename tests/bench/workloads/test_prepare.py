@@ -63,3 +63,11 @@ def test_what_cannot_be_used_is_named(tmp_path, prepare):
     ]:
         with pytest.raises(InputError, match=message):
             prepare(**options)
+
+
+def test_labels_that_the_built_in_model_ignores_get_a_way_forward(suite, tmp_path):
+    (tmp_path / "a.csv").write_text("Text,Label\n" + "a b,x\nb c d,y\n")
+    said = []
+    options = {"data": str(tmp_path / "a.csv")}
+    prepare_workloads(load_suite(str(suite), options), tmp_path, said.append)
+    assert any("--model bert:sequence-classification" in line for line in said)
