@@ -66,6 +66,7 @@ class Backward:
         record = PassRecord(
             site=source.site(), aside=0, terms=[], rows=0, inputs=math.nan, arrived=[], frozen=0,
             epoch=self.epochs.current(), is_shared=False, found_a_gradient=False,
+            other_optimizer="", is_clamped=False,
             scheduler_steps=0, batch_norm=self.calls.take_batch_norm(),
         )  # fmt: skip
         one = Pass(record, self.steps, frozen)

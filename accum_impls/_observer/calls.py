@@ -91,11 +91,18 @@ class Calls:
         call = Call(
             id(module), shapes, shapes[0][0] if shapes else 0, summed, inputs[0] is not None
         )
+        if summed is not None and data[0].dtype == torch.float32 and data[0].dim() > 1:
+            call.is_centred = _is_centred(data[0].detach().flatten(1))
         for node in nodes[:_MOST_OUTPUTS]:
             node.metadata.setdefault(CALL, call)
             ends_of_calls.add(type(node))
         if nodes and module.training and self._has_run_a_layer:
             self.recent.append(call)
+
+
+def _is_centred(rows: Tensor) -> Tensor:
+    sums, noise = rows.sum(1), 1e-5 * torch.linalg.vector_norm(rows)
+    return (sums.sum().abs() < noise) & (sums.abs().max() > 1000 * noise)
 
 
 class Epochs:

@@ -26,6 +26,7 @@ class Call:
     rows: int
     inputs: Tensor | None
     has_rows_first: bool  # for certain
+    is_centred: Tensor | None = None  # whether the rows add up to 0, and not each by itself
     is_reached: bool = False
 
 

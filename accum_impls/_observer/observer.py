@@ -202,6 +202,11 @@ class Observer:
             steps.fill(
                 record, optimizer, owner, self._sampled(units), passes, clips, backward.count
             )
+            others = {key for each in self._owners.values() for key in each.keys} - owner.keys
+            for seen, one in zip(record["passes"], passes, strict=True):
+                if theirs := one.keys & others:
+                    is_used_up = theirs.isdisjoint(one.arrived)
+                    seen["other_optimizer"] = "has stepped" if is_used_up else "will step"
             if record["number"] == _STEPS_IN_FULL and passes:
                 kept = units[:: -(-len(units) // _SAMPLED_LATER) | 1]  # odd, for weights and biases
                 self._unsampled = owner.keys - {unit.key for unit in (*kept, *units[-1:])}

@@ -14,6 +14,7 @@ from .._torch import Node
 from . import terms
 from .gradients import local_sample, on_the_cpu, sample
 from .graph import Graph
+from .joins import records_of
 from .records import PassRecord, TermRecord
 
 
@@ -92,7 +93,9 @@ class Arrivals:
             self._pass.obstacle = "The ranks share the work on each row, as in tensor parallelism."
             return
         found = self._unhooked.pop(id(leaf), None)
-        if found is None and gradient is not None:
+        if found is not None and gradient is not None:
+            self._pass.record["is_clamped"] |= _is_clamped(found, sample(gradient, self._count))
+        elif gradient is not None:
             found = sample(gradient, self._count)
         if self._may_be_added_to[node] and leaf.grad is not None:  # as a fused layer does itself
             before, now = self._before[node], sample(leaf.grad, self._count)
@@ -102,6 +105,13 @@ class Arrivals:
             key = id(self._twins.get(id(leaf), leaf))
             self._pass.arrived[key] = self._pass.arrived.get(key, 0) + found
             self._pass.dtypes.add(found.dtype)
+
+
+def _is_clamped(before: Tensor, after: Tensor) -> bool:
+    """A hook that zeroes a gradient freezes it, and one element alone may have been scaled."""
+    limit = after.abs().max()
+    is_cut = (before.abs() > limit).sum() > 1
+    return bool(is_cut & (limit > 0)) and torch.equal(before.clamp(-limit, limit), after)
 
 
 @contextmanager
@@ -154,7 +164,7 @@ class Losses:
         """Takes out the terms that have had their gradient already."""
         taken = [each for each in self._readings if each.arrived is not None and each.arrived != 0]
         self._readings = [each for each in self._readings if not any(each is e for e in taken)]
-        return terms.records_of(taken)
+        return records_of(taken)
 
     def records(self) -> list[TermRecord]:
-        return [*terms.records_of(self._readings), *self._records]
+        return [*records_of(self._readings), *self._records]

@@ -19,18 +19,14 @@ Marks = list[Tensor | None]
 
 _SAME_PLACE = ("Alias", "ToCopy", "NativeDropout", "LogSigmoid", "Gelu", "Prelu", "Softplus")
 _MOVES = ("Permute", "Select", "Slice", "Squeeze", "T", "Transpose", "Unsqueeze", "View")
-_BY_INDEX = ("Index", "Gather", "MaskedS", "Scatter", "Topk", "Sort", "Take")
-_ALONG_A_DIM = ("Softmax", "Logsumexp", "Cum", "Norm", "Var", "Std", "Amax", "Amin", "Max", "Min")
+_BY_INDEX = ("Index", "Gather", "MaskedS", "Scatter", "Take")
+# What a ranking picks depends on all that it has compared, also where no gradient goes.
+_ALONG_A_DIM = (
+    *("Softmax", "Logsumexp", "Logcumsumexp", "Cum", "Norm", "Var", "Std", "Prod"),
+    *("Amax", "Amin", "Max", "Min", "Topk", "Sort", "Kthvalue", "Median", "Nanmedian"),
+)
 _WITHIN_A_ROW = (
-    "Conv",
-    "Pool",
-    "Attention",
-    "Upsample",
-    "GroupNorm",
-    "pad",
-    "Pad",
-    "NllLoss",
-    "GroupedMm",
+    *("Conv", "Pool", "Attention", "Upsample", "GroupNorm", "pad", "Pad", "NllLoss", "GroupedMm"),
 )
 
 
@@ -49,6 +45,10 @@ def reached(node: Node, marks: Marks) -> Marks | None:
         return [None if each is None else _fitted(mark, each) for each in shapes]
     if kind in ("Mm", "Bmm", "Addmm", "Baddbmm"):
         spread = [mark, mark.any(-1, keepdim=True), mark.any(-2, keepdim=True)][-len(shapes) :]
+    elif kind in ("Cdist", "EuclideanDist"):
+        spread = [mark.any(-1)[..., None], mark.any(-2)[..., None]]
+    elif kind == "Pdist":
+        spread = [mark.any()]
     elif "BatchNorm" in kind:
         others = [axis for axis in range(mark.dim()) if axis != 1]
         spread = [mark.any(others, keepdim=True) if _torch.saved(node, "training") else mark]

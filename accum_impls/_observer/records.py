@@ -6,6 +6,8 @@ from torch import Tensor
 
 # A penalty reads no rows. A chained term hands on the gradient that an earlier pass has cached.
 Form = Literal["sum", "penalty", "chained", "nonlinear", "unread"]
+# Each with a checksum, where it has to change between micro-batches to mean anything.
+Signs = dict[str, float]
 
 
 class TermRecord(TypedDict):
@@ -23,7 +25,7 @@ class TermRecord(TypedDict):
     pieces: int  # how many sums of equal counts and weights it joins
     noise: float  # the relative error that the weight may have
     statistics: list[float]  # of factors that have to be the same in each micro-batch
-    is_normalized: bool  # whether a factor has a mean or a sum that only its micro-batch can give
+    signs: Signs  # that a value without a gradient comes from the whole micro-batch
     coupling: str | None  # the operation in which rows meet, "" for none, or None if not tested
 
 
@@ -36,6 +38,8 @@ class PassRecord(TypedDict):
     epoch: int
     arrived: list[Tensor | None]  # a sample for each parameter
     is_shared: bool  # with parameters of another optimizer
+    other_optimizer: Literal["", "will step", "has stepped"]  # on its gradient
+    is_clamped: bool  # by a hook, as it arrived
     found_a_gradient: bool
     frozen: int  # of the optimizer's parameters
     scheduler_steps: int  # since the pass before

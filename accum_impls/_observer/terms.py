@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import _torch
@@ -18,37 +17,16 @@ from .graph import Graph, shape_of
 from .interaction import Edge, coupling, note_padding, scores_rows_against_rows
 from .items import Items, items_of, logits_of
 from .records import Form, TermRecord
+from .signs import signs_in
+from .vectors import terms_in_a_vector
 
 _NONLINEAR = (
-    *(
-        "Abs",
-        "Amax",
-        "Clamp",
-        "Div",
-        "Exp",
-        "LinalgVectorNorm",
-        "Log",
-        "Max",
-        "Median",
-        "Min",
-        "Mul",
-    ),
-    *(
-        "Norm",
-        "Pow",
-        "Reciprocal",
-        "Relu",
-        "Rsqrt",
-        "Sigmoid",
-        "Softplus",
-        "Sqrt",
-        "Std",
-        "Tanh",
-        "Var",
-    ),
+    *("Abs", "Amax", "Clamp", "Div", "Exp", "LinalgVectorNorm", "Log", "Max", "Median", "Min"),
+    *("Mul", "Norm", "Pow", "Reciprocal", "Relu", "Rsqrt", "Sigmoid", "Softplus", "Sqrt", "Std"),
+    *("Tanh", "Var"),
 )
 _MOST_NAMED = 8
-_IN_FP32 = 2e-6
+IN_FP32 = 2e-6
 
 
 @dataclass
@@ -91,28 +69,11 @@ def couplings(
     return found
 
 
-def records_of(readings: list[Reading]) -> list[TermRecord]:
-    """After backward. Joins what is one term to the script, and several in torch's graph."""
-    found = list(filter(_weigh, readings))
-    for join in (_join_smoothing, _join_mixup):
-        kept: list[Reading] = []
-        for reading in found:
-            alike = (each for each in kept[::-1] if each.logits and each.logits == reading.logits)
-            if not any(join(each, reading) for each in alike):
-                kept.append(reading)
-        found = kept
-    records: list[TermRecord] = []
-    for reading in found:
-        if not any(_join_chunks(each, reading.record) for each in records):
-            records.append(reading.record)
-    return records
-
-
 def plain_record(kind: str, form: Form, weight: float = 0.0) -> TermRecord:
     return TermRecord(
         kind=kind, name="", form=form, weight=weight, is_mean=False, constants=[], divisors=[],
         literals=[], counts={"passes": 1}, has_targets=False, is_entropy=False, pieces=1,
-        noise=_IN_FP32, statistics=[], is_normalized=False, coupling=None,
+        noise=IN_FP32, statistics=[], signs={}, coupling=None,
     )  # fmt: skip
 
 
@@ -122,6 +83,8 @@ def _unwrapped(terms: list[Term]) -> Iterator[Term]:
         is_a_guard = term.kind.startswith("Clamp") and not has_a_threshold(term.node)
         if term.kind == "Rsub" or is_a_guard:
             yield from _unwrapped(terms_inside(term))
+        elif (inside := terms_in_a_vector(term)) is not None:
+            yield from _unwrapped(inside)
         else:
             yield term
 
@@ -151,7 +114,8 @@ def _read(term: Term, graph: Graph, cached: set[int], named: Any) -> Reading:
     record["statistics"] += items.statistics
     record["counts"], record["is_mean"] = items.counts, items.is_mean
     record["has_targets"], record["is_entropy"] = items.has_targets, items.is_entropy
-    record["is_normalized"] = items.is_normalized
+    if record["form"] == "sum":
+        record["signs"] = items.signs | signs_in(term, items.edge, graph)
     return Reading(term, items, record, logits)
 
 
@@ -181,70 +145,6 @@ def _awaiting(reading: Reading) -> Any:
                 break
 
     return arrive
-
-
-def _weigh(reading: Reading) -> bool:
-    """False for a term that backward did not run."""
-    if reading.arrived is None:
-        return False
-    record, items, weight = reading.record, reading.items, abs(float(reading.arrived))
-    noise = 4 * torch.finfo(reading.arrived.dtype).eps
-    if noise > _IN_FP32:  # a loss in 16 bits rounds its weight, and the constants are exact
-        exact = abs(math.prod(reading.term.constants))
-        is_exact = math.isclose(weight, exact, rel_tol=noise)
-        weight, record["noise"] = (exact, _IN_FP32) if is_exact else (weight, noise)
-    record["weight"] = weight * abs(math.prod(items.inner)) / items.divisor if items.divisor else 0
-    return True
-
-
-def _join_smoothing(first: Reading, other: Reading) -> bool:
-    """Label smoothing moves a share of each target's weight to all classes."""
-    if not first.items.classes == 1 < other.items.classes:
-        return False
-    ours, theirs = first.record, other.record
-    if next(iter(ours["counts"].values())) in theirs["counts"].values():
-        ours["weight"] += theirs["weight"] * other.items.classes
-    else:  # with class weights that share is no one number, and is what the first term lacks
-        ours["weight"] /= _own_factor(ours, theirs) or 1
-    ours["constants"] = [each for each in ours["constants"] if each in theirs["constants"]]
-    return True
-
-
-def _join_mixup(first: Reading, other: Reading) -> bool:
-    """It splits each row's weight between two targets, in shares that add up to 1."""
-    ours, theirs = first.record, other.record
-    shares = _own_factor(ours, theirs) + _own_factor(theirs, ours)
-    if ours["kind"] != theirs["kind"] or not math.isclose(shares, 1, rel_tol=_IN_FP32):
-        return False
-    ours["weight"] += theirs["weight"]
-    ours["constants"] = [each for each in ours["constants"] if each in theirs["constants"]]
-    return True
-
-
-def _own_factor(ours: TermRecord, theirs: TermRecord) -> float:
-    return math.prod(each for each in ours["constants"] if each not in theirs["constants"])
-
-
-def _join_chunks(first: TermRecord, other: TermRecord) -> bool:
-    """The chunks of one sum have one weight. Means of equal counts stay several terms."""
-    if first["kind"] != other["kind"] or first["form"] != other["form"]:
-        return False
-    is_empty = not all(any(each["counts"].values()) for each in (first, other))
-    if first["name"] and other["name"] and first["name"] != other["name"] and not is_empty:
-        return False
-    if not is_empty and not math.isclose(first["weight"], other["weight"], rel_tol=first["noise"]):
-        return False
-    if first["form"] != "sum":
-        return True
-    own = {name: count / first["pieces"] for name, count in first["counts"].items()}
-    is_alike = own == other["counts"]
-    if first["is_mean"] and is_alike:
-        return False
-    first["pieces"] = first["pieces"] + 1 if is_alike else 1
-    first["weight"] = first["weight"] if any(own.values()) else other["weight"]
-    first["counts"] = {n: c + other["counts"].get(n, 0) for n, c in first["counts"].items()}
-    first["coupling"] = first["coupling"] or other["coupling"] or first["coupling"]
-    return True
 
 
 def _names() -> dict[Node, tuple[str, list[float]]]:

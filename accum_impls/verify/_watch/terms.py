@@ -1,7 +1,6 @@
 """What each term of a window's loss shows: rows that interact, or a weight that is wrong."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -9,14 +8,10 @@ import torch
 from accum_impls.verify._faults import FIXES, Finding
 from accum_impls.verify._verdict import Verdict, is_undecided
 from accum_impls.verify._watch.case import Case
+from accum_impls.verify._watch.rows import doubt_about_rows, judge_rows
 from accum_impls.verify._watch.summation import UNDECIDED
 from accum_impls.verify._watch.weights import judge_weights
-from accum_impls.verify._watch.window import Series, Window
-
-_COUPLED = (
-    "No weighting can mend that term. Compute it on the whole batch, or from statistics that stay "
-    "the same for the whole window."
-)
+from accum_impls.verify._watch.window import Window
 
 
 def judge_terms(
@@ -26,9 +21,7 @@ def judge_terms(
     found, notes = [], []
     for series in window.series:
         history = [one for each in others for one in each.series if one.key == series.key]
-        ruling = _of_its_form(series, window) or judge_weights(
-            Case(series, window, usual_k, history)
-        )
+        ruling = _ruling(Case(series, window, usual_k, history))
         if isinstance(ruling, Finding):
             found.append((series, ruling))
         elif not series.is_near(ruling, 1):
@@ -50,37 +43,25 @@ def judge_terms(
     return Finding(first.cause, " ".join(texts), weights, fix=" ".join(fixes)), notes
 
 
-def _of_its_form(series: Series, window: Window) -> Finding | None:
-    term, parts = series.term, series.filled
+def _of_its_form(case: Case) -> Finding | None:
+    parts = case.series.filled
     if not all(math.isfinite(part.got) for part in parts):
         return Finding("non_finite", "Its weight is not finite.")
-    if (reason := next(_couplings(series), None)) is not None:
-        if window.k > 1:
-            return Finding("batch_coupled", reason, fix=_COUPLED if window.series[1:] else None)
-        if window.ranks > 1:
-            return Finding(UNDECIDED, f"{reason} That is right only if they come from all ranks.")
+    if finding := judge_rows(case):
+        return finding
     if any(part.term["form"] in ("unread", "nonlinear") for part in parts):
-        return Finding(UNDECIDED, f"It ends in {term['kind']}, which cannot be read as a sum.")
-    if len(parts) > 1 and all(part.term["is_normalized"] for part in parts):
-        text = "Its targets or weights are normalized within each micro-batch. That is right only "
-        return Finding(
-            UNDECIDED, text + "if a micro-batch holds whole groups that belong together."
-        )
+        kind = case.series.term["kind"]
+        return Finding(UNDECIDED, f"It ends in {kind}, which cannot be read as a sum.")
     return None
 
 
-def _couplings(series: Series) -> Iterator[str]:
-    terms = [part.term for part in series.filled]
-    for term in terms:
-        if term["coupling"] and term["form"] == "nonlinear":
-            yield "It is no sum over rows, but a nonlinear function of a micro-batch's figure."
-        elif term["coupling"]:
-            yield f"Rows interact in {term['coupling']}: one row's loss depends on the others."
-    figures = [[each for each in term["statistics"] if each == each] for term in terms]
-    if len(terms) > 1 and all(any(map(math.isnan, term["statistics"])) for term in terms):
-        yield "Rows interact: each is scored against the others of its micro-batch."
-    elif len({tuple(float(f"{each:.5g}") for each in own) for own in figures}) > 1:
-        yield "Rows interact: it is weighted by a statistic of each micro-batch."
+def _ruling(case: Case) -> Finding | float:
+    """A weight that is wrong goes before a doubt about the rows."""
+    if finding := _of_its_form(case):
+        return finding
+    ruling = judge_weights(case)
+    is_wrong = isinstance(ruling, Finding) and not is_undecided(ruling)
+    return ruling if is_wrong else doubt_about_rows(case) or ruling
 
 
 def with_estimate(verdict: Verdict, window: Window) -> Verdict:

@@ -10,6 +10,7 @@ from tests.impls.verify.watch.loops import (
     K,
     count,
     entropy,
+    mean_of_means,
     outcome,
     right,
     verdict_on,
@@ -48,6 +49,19 @@ def in_chunks(run):
     return summed
 
 
+def overwritten(model, ids, labels):
+    losses = entropy(model(ids), labels.clamp(min=0), "none")
+    losses[labels.flatten() == -100] = 0
+    return losses.sum()
+
+
+def overwritten_in_slices(model, ids, labels):
+    losses = entropy(model(ids), labels.clamp(min=0), "none").view_as(labels).clone()
+    for row, length in enumerate((labels != -100).sum(1).tolist()):
+        losses[row, length:] = 0
+    return losses.sum()
+
+
 def mixed_up(model, ids, labels):
     share, logits = float(torch.rand(())), model(ids)
     others = labels.where(labels == -100, (labels + 1) % WORDS)
@@ -67,6 +81,10 @@ SUMS = {
     "row by row": lambda m, x, y: (chosen(m, x, y) * (y != -100)).sum(1).sum(),
     "filled": lambda m, x, y: chosen(m, x, y).masked_fill(y == -100, 0).sum(),
     "where": lambda m, x, y: torch.where(y != -100, chosen(m, x, y), 0).sum(),
+    "a dot product": lambda m, x, y: chosen(m, x, y).flatten() @ (y != -100).float().flatten(),
+    "without nan": lambda m, x, y: chosen(m, x, y).masked_fill(y == -100, torch.nan).nansum(),
+    "overwritten": overwritten,
+    "overwritten in slices": overwritten_in_slices,
     "selected": lambda m, x, y: F.cross_entropy(m(x)[y >= 0], y[y >= 0], reduction="sum"),
     "mean times count": lambda m, x, y: entropy(m(x), y, "mean") * (y != -100).sum(),
     "focal": lambda m, x, y: ((1 - (-(c := chosen(m, x, y))).exp()) * c * (y != -100)).sum(),
@@ -147,6 +165,25 @@ def whitened(model, ids, labels, window):
     return (chosen(model, ids, labels) * rewards).mean() / K
 
 
+def in_a_vector(first):
+    def loss(model, ids, labels, window):
+        losses = torch.zeros(3)
+        losses[0] = first(model, ids, labels, window) * K
+        losses[2] += model(ids).square().mean()
+        losses[2] *= 0.3
+        return losses.sum() / K
+
+    return loss
+
+
+def stacked(first):
+    def loss(model, ids, labels, window):
+        losses = torch.stack([first(model, ids, labels, window), model(ids).square().mean() / K])
+        return (losses * torch.tensor([1, 0.3])).sum()
+
+    return loss
+
+
 def decay(model):
     return sum(each.square().sum() for each in model.parameters())
 
@@ -175,6 +212,10 @@ LOSSES = {
         lambda m, x, y, w: ((chosen(m, x, y) * (y >= 0)).sum(1) / (y >= 0).sum(1)).mean() / K,
         "pass",
     ),
+    "terms in a vector": (in_a_vector(right), "pass"),
+    "a mean of means in a vector": (in_a_vector(mean_of_means), "mean_of_means"),
+    "weighted terms in a stack": (stacked(right), "pass"),
+    "a mean of means in a stack": (stacked(mean_of_means), "mean_of_means"),
     "a penalty": (lambda m, x, y, w: right(m, x, y, w) + 0.01 * decay(m) / K, "pass"),
     "an undivided penalty": (lambda m, x, y, w: right(m, x, y, w) + decay(m), "not_divided"),
     "a term that is multiplied with the rest": (
