@@ -187,6 +187,7 @@ class Judge:
             length = loop.wrong_length(window, full if is_steady else None, earlier)
             found += [
                 lost,
+                loop.foreign_loss(window),
                 length,
                 self._of_the_terms(window, earlier, own),
                 loop.clipped_too_early(window),

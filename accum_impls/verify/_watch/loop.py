@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator
 
 from accum_impls._observer.movement import THE_WEIGHTS
+from accum_impls._observer.records import PassRecord
 from accum_impls.verify._faults import Finding
+from accum_impls.verify._watch.case import is_divided_by
 from accum_impls.verify._watch.summation import UNDECIDED
 from accum_impls.verify._watch.window import Window
 
@@ -24,6 +26,8 @@ def clipped_inside(window: Window) -> Finding | None:
                 if window.summation.finding is None and window.summation.is_uniform:
                     text += " That changed nothing so far, and will once its norm passes the limit."
                 return Finding("clipped_per_micro_batch", text)
+    if window.k > 1 and any(one["is_clamped"] for _, one in window.passes):
+        return Finding("clipped_per_micro_batch", "A hook clamps each micro-batch's gradient.")
     return None
 
 
@@ -66,6 +70,25 @@ def lost_passes(window: Window, earlier: Window | None) -> Finding | str | None:
         return "Some backward passes are cleared before a window starts, as drop_last would."
     text = f"Of {len(own) + len(kept)} backward passes, {len(own)} left no gradient."
     return Finding("gradients_lost", text)
+
+
+def foreign_loss(window: Window) -> Finding | None:
+    """Parameters with a loss of their own also get another optimizer's, as a critic may."""
+    passes = [one for _, one in window.kept if not one["aside"]]
+    own = [one for one in passes if not one["is_shared"]]
+    sites = {one["site"] for one in own}
+    foreign = [one for one in passes if one["other_optimizer"] and one["site"] not in sites]
+    if not (own and foreign) or _reached_by(own).isdisjoint(_reached_by(foreign)):
+        return None
+    text = "The gradient also holds that of a loss which another optimizer steps on."
+    if all(one["other_optimizer"] == "has stepped" for one in passes[: len(foreign)]):
+        fix = "Clear it after the other optimizer's step, before this one's own passes."
+        return Finding("stale_gradients", text, fix=fix)
+    return Finding(UNDECIDED, f"{text} That is right only if that loss is meant to train both.")
+
+
+def _reached_by(passes: list[PassRecord]) -> set[int]:
+    return {n for one in passes for n, each in enumerate(one["arrived"]) if each is not None}
 
 
 def wrong_length(window: Window, full: Window | None, earlier: Window | None) -> Finding | None:
@@ -137,7 +160,20 @@ def _listed(paths: list[str]) -> str:
 def never_backward(window: Window, earlier: Window | None) -> Finding | None:
     """A target network or a metric is called for each micro-batch, and a first window may try."""
     both = (window, earlier) if earlier else ()
+    if both and all(map(_is_divided_for_unused_calls, both)):
+        text = f"The loss is divided by {window.first['unused_calls'] + 1}, but only one of so "
+        text += "many forward passes has a backward pass."
+        return Finding("gradients_lost", text, fix="Call backward() for each micro-batch.")
     if both and all(e.k > 1 and e.first["unused_calls"] % e.k for e in both):
         text = f"{window.first['unused_calls']} forward passes of the model have no backward pass. "
         return Finding(UNDECIDED, text + "If those were micro-batches, their gradient is lost.")
     return None
+
+
+def _is_divided_for_unused_calls(window: Window) -> bool:
+    calls = window.first["unused_calls"] + 1
+    if window.k != 1 or calls < 3 or not window.series:  # a half may be meant
+        return False
+    return all(
+        is_divided_by(each, calls) and each.rows != calls != each.count for each in window.series
+    )

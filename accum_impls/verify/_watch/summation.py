@@ -1,10 +1,10 @@
 """Whether the gradient at a step is the sum of what arrived, and with which factor on each pass."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
-from operator import itemgetter
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -141,16 +141,26 @@ def _fit(
         found.error = error
         return True
 
-    asides = {(e["rank"], n): one["aside"] for e in records for n, one in enumerate(e["passes"])}
-    # One factor for all, for each term that is kept apart, for each rank, or for each pass.
-    for key in (lambda _: 0, asides.get, itemgetter(0), lambda place: place):
-        if fits([list(own) for _, own in groupby(sorted(places, key=key), key)]):  # type: ignore
+    passes = {(e["rank"], n): one for e in records for n, one in enumerate(e["passes"])}
+    # One factor for all, for each term that is kept apart, for each rank, line or pass.
+    keys: list[Callable[[Place], Any]] = [
+        lambda _: 0,
+        lambda place: passes[place]["aside"],
+        lambda place: place[0],
+        lambda place: passes[place]["site"],
+        lambda place: place,
+    ]
+    for key in keys:
+        if fits([list(own) for _, own in groupby(sorted(places, key=key), key)]):
             return
     had_one = any(each["passes"] and each["passes"][0]["found_a_gradient"] for each in records)
     is_earlier = (
         earlier is not None and earlier.shape == target.shape and fits([places], earlier * kept)
     )
-    if is_earlier or (had_one and not any(each["clips"][1:] for each in records)):
+    if _is_clamped_each_time(found, records, tolerance):
+        text = "The script's own code clamps the running sum after each micro-batch."
+        found.finding = Finding("clipped_per_micro_batch", text)
+    elif is_earlier or (had_one and not any(each["clips"][1:] for each in records)):
         text = "The step's gradient still holds that of an earlier window."
         fix = "Call zero_grad() after each optimizer step."
         found.finding = Finding("stale_gradients", text, fix=fix)
@@ -166,6 +176,16 @@ def _fit(
         fix = "Look for code or a hook that changes gradients inside the window."
         text = "The gradient at the step is no weighted sum of those that arrived."
         found.finding = Finding(cause, text, fix=fix if cause == "unexplained" else None)
+
+
+def _is_clamped_each_time(found: Summation, records: list[StepRecord], tolerance: float) -> bool:
+    scales = _joined(records, [torch.ones_like(each) for each in records[0]["held"]])
+    limits = (found.gradient / scales).abs().max() * scales
+    running = torch.zeros_like(found.gradient)
+    for each in found.arrived.values():
+        running = (running + each).clamp(-limits, limits)
+    at_once = torch.stack(list(found.arrived.values())).sum(0).clamp(-limits, limits)
+    return same(running, found.gradient, tolerance) and not same(at_once, running, tolerance)
 
 
 def _nearest(found: Summation) -> Tensor:
