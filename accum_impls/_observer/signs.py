@@ -19,7 +19,7 @@ from .reach import reached
 from .records import Signs
 
 _MOST_PARTNERS = 64  # for each row, as when all ranks' rows are gathered
-_MOST_CLASSES = 256
+_MOST_CLASSES, _SAMPLED = 256, 1024
 _SELECTIONS = ("Index", "IndexSelect", "MaskedSelect", "Gather")
 
 
@@ -77,7 +77,7 @@ def _balance_classes(values: Tensor, counts: Tensor) -> bool:
 
 def _has_many_values(weights: Tensor) -> bool:
     """A sample tells, where sorting them all would take long."""
-    return len(sample(weights, 4 * _MOST_CLASSES).unique()) > _MOST_CLASSES
+    return len(sample(weights, _SAMPLED).unique()) > _MOST_CLASSES
 
 
 def _is_one_for_each_row(by_row: Tensor) -> bool:
@@ -110,7 +110,8 @@ def _partners(node: Node, graph: Graph) -> float | None:
         return None
     if {first, second} - graph.of_rows != {None} or not _torch.has_its_saved_tensors(node):
         return None
-    return float(_torch.saved(node, "self" if first is None else "mat2").double().abs().sum())
+    partners = _torch.saved(node, "self" if first is None else "mat2")
+    return float(sample(partners, _SAMPLED).double().abs().sum())  # it may be a large frozen head
 
 
 def _spreads_rows_over_rows(node: Node, graph: Graph) -> bool:
