@@ -42,20 +42,26 @@ def _matrices(header: Header, panels: dict[str, pd.DataFrame]) -> Figure:
     across, down = max(len(header.scenarios), 4) + 0.9, len(header.ranks) + 0.7
     columns = [sorted({each.entrant for each in rows.task}) for rows in panels.values()]
     widths = [across * max(len(each), 1) for each in columns]
-    size = max(8.0, 2.4 + _INCHES * sum(widths)), 2.4 + _INCHES * down * len(header.models)
+    size = max(8.0, 2.4 + _INCHES * sum(widths)), 2.6 + _INCHES * down * len(header.models)
     figure = Figure(figsize=size, dpi=110, layout="constrained")
     figure.suptitle(f"Does accumulation equal the full batch? ({header.started[:10]})")
-    grid = figure.subplots(1, len(panels), width_ratios=widths, sharey=True, squeeze=False)[0]
+    layout = {"width_ratios": widths, "wspace": 0.06}
+    grid = figure.subplots(1, len(panels), gridspec_kw=layout, sharey=True, squeeze=False)[0]
     for axes, (title, rows), entrants in zip(grid, panels.items(), columns, strict=True):
-        _matrix(axes, header, rows, entrants, (across, down))
-        axes.set_title(title if len(panels) > 1 else "", size=10)
+        _matrix(axes, header, rows, entrants, (across, down), is_alone=len(panels) == 1)
+        axes.set_title(title if len(panels) > 1 else "", size=10, weight="bold", y=1, pad=44)
     ranks = " above ".join(map(str, header.ranks))
     grid[0].set_xlabel(f"Each block, from the left: {', '.join(header.scenarios)}. Ranks: {ranks}.")
     return figure
 
 
 def _matrix(
-    axes: Axes, header: Header, rows: pd.DataFrame, entrants: list[int], block: tuple[float, float]
+    axes: Axes,
+    header: Header,
+    rows: pd.DataFrame,
+    entrants: list[int],
+    block: tuple[float, float],
+    is_alone: bool,
 ) -> None:
     across, down = block
     width, height = across * max(len(entrants), 1), down * len(header.models)
@@ -69,7 +75,7 @@ def _matrix(
     names = [f"{m.name[-40:]}\n{m.head}" for m in header.models]
     axes.set_xticks([across * n + (across - 0.9) / 2 for n in range(len(titles))], titles, size=9)
     axes.set_yticks([down * n + (down - 0.7) / 2 for n in range(len(names))], names, size=8)
-    axes.set(xlim=(0, width - 0.9), ylim=(height - 0.7, 0), aspect="equal")
+    axes.set(xlim=(0, width - 0.9), ylim=(height - 0.7, 0), aspect="equal" if is_alone else "auto")
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.spines[:].set_visible(False)
     axes.grid(False)

@@ -115,6 +115,7 @@ class Run:
     micro_batch: int = MICRO_BATCH
     k: int = K
     epochs: int = 1
+    before_training: Callable[[Any], Any] = lambda trainer: None
 
 
 def loader_of(run: Run) -> DataLoader[Batch]:
@@ -144,15 +145,15 @@ def arguments(run: Run, retry: bool) -> dict[str, Any]:
     }
 
 
-def train(run: Run, retry: bool = False, kind: Any = transformers.Trainer, **options: Any) -> Batch:
+def train(run: Run, retry: bool = False, kind: Any = transformers.Trainer) -> Batch:
     trainer = kind(
         run.model,
         transformers.TrainingArguments(**arguments(run, retry)),
         train_dataset=run.rows,
         optimizers=(run.optimizer, None),
-        **options,
     )
     trainer._get_train_sampler = lambda *_: None  # rows in order; old versions have no option
+    run.before_training(trainer)
     trainer.train()
     return weights_of(run.model)
 
