@@ -106,7 +106,8 @@ def _not_an_earlier_drawing(
             return False
         return suffix in _LOOKS and re.fullmatch(_LOOKS[suffix], found[name], re.DOTALL) is not None
 
-    is_a_report = bool(current) or len(pages) == len(PAGES)
+    # A folder may have been stored with one page. Then its table has to be another release's too.
+    is_a_report = bool(current) or len(pages) + ("summary.csv" in names) > 1
     return [name for name in names if not (is_a_report and is_explained(name))]
 
 

@@ -86,6 +86,13 @@ def test_an_edited_page_without_its_twin_is_refused(out):
     assert_refused(out, lambda: own_files.write(out, DRAWING), "README.md")
 
 
+def test_a_lone_page_of_another_release_is_drawn_again_and_kept(out):
+    (out / "index.html").unlink()
+    newer = {name: content.replace(b"tuned", b"renamed") for name, content in DRAWING.items()}
+    own_files.write(out, newer)
+    assert (out / "earlier-1/README.md").read_bytes() == DRAWING["README.md"]
+
+
 def test_notes_under_both_pages_are_not_taken_for_another_release(out):
     for name in own_files.PAGES:
         (out / name).write_bytes(DRAWING[name] + b"My notes.\n")
