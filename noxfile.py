@@ -23,8 +23,8 @@ _STRONGEST = [
         *("trainer_liger_flattening", "trl_batch_rebalance", "trl_padding_free", "tuned"),
     )
 ]
-# Most of the time goes into starting Python, which two workers do side by side.
-_PYTEST = ["pytest", "--numprocesses=2", "--dist=loadfile"]
+# Most of the time goes into starting Python. A third worker uses two cores while the others wait.
+_PYTEST = ["pytest", "--numprocesses=3", "--dist=loadfile"]
 
 
 def _install(session: nox.Session, *extras: str) -> None:
