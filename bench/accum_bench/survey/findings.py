@@ -52,7 +52,9 @@ def _of_make_exact(rows: pd.DataFrame) -> Iterator[str]:
         f"{plural(was_wrong.sum(), 'wrong cell')} and {(passed & ~was_wrong).sum():,} of the "
         f"{(~was_wrong).sum():,} others equal the full batch in {entrants(rows.title)}."
     )
-    for note, own in rows[rows.exact_verdict == "refused"].groupby("exact_note", sort=False):
+    refused = rows[rows.exact_verdict == "refused"]
+    causes = refused.exact_note.str.replace(r"^The layer \S+", "A layer", regex=True)
+    for note, own in refused.groupby(causes, sort=False):
         text += f" It refuses {_names(list(own.model.unique()))}: {note}"
     if (wrong := rows[rows.exact_verdict == "fail"]).size:
         text += f" It is wrong for {_names(list(wrong.model.unique()))}."
