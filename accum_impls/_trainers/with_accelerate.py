@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import torch.distributed as dist
@@ -158,7 +159,7 @@ class _Loop:
             )
         for each in optimizers:
             if not hasattr(each.step, "ends_a_window"):
-                each.step = self._ending_a_window(each.step)
+                each.step = _as_a_method(self._ending_a_window(each.step), each)
         if self._passes_in_block is not None:
             self._passes_in_block += 1
             if self._passes_in_block > 1:
@@ -210,6 +211,11 @@ class _Loop:
     def _starting_again(self, free_memory: Callable[..., Any], *objects: Any) -> Any:
         self._accumulator.clear()
         return free_memory(*objects)
+
+
+def _as_a_method(function: Callable[..., Any], owner: Any) -> MethodType:
+    """A scheduler that is made later asks `step` for its `__func__`."""
+    return MethodType(wraps(function)(lambda _, *args, **kwargs: function(*args, **kwargs)), owner)
 
 
 def _refuse_uneven_inputs(*_: Any, **__: Any) -> None:

@@ -1,10 +1,10 @@
-"""A callback. Its name of the package is the trainer's: lightning or pytorch_lightning."""
+"""A callback, from whichever of Lightning's two packages the trainer is."""
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial, update_wrapper
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from accum_impls._trainers.factors import Division
 from accum_impls._trainers.job import Job, MicroBatch, Options
 from accum_impls._trainers.patches import replaced
 
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _STRATEGIES = {"DDPStrategy", "FSDPStrategy", "ModelParallelStrategy", "SingleDeviceStrategy"}
 _REFUSED = {"DeepSpeedStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"}
 _AT_THE_END = "Clip it with gradient_clip_val, or change it in on_before_optimizer_step."
@@ -29,14 +30,14 @@ def install(trainer: Any, options: Options) -> None:
             f"make_exact refuses Lightning's {type(strategy).__name__}, which does not leave "
             "accumulation to Lightning's own loop. Use DDP or FSDP."
         )
-    module = next(k.__module__ for k in type(trainer).__mro__ if "lightning" in k.__module__)
+    modules = (each.__module__ for each in type(trainer).__mro__)
+    package = next(each for name in modules for each in _PACKAGES if name.startswith(f"{each}."))
     # First, so that other callbacks see the corrected gradient.
-    trainer.callbacks.insert(0, _callback(module.partition(".trainer")[0], options))
+    trainer.callbacks.insert(0, _callback(package, options))
 
 
 def _callback(package: str, options: Options) -> Any:
-    __import__(package)
-    return type("MakeExact", (_Hooks, sys.modules[package].Callback), {})(package, options)
+    return type("MakeExact", (_Hooks, import_module(package).Callback), {})(package, options)
 
 
 class _Hooks:
@@ -94,8 +95,11 @@ class _Hooks:
     ) -> Any:
         accumulator, log, logged = self._accumulator, module.log, []
         count = None if self._options.count is None else self._options.count(batch)
-        signature = inspect.signature(log)
-        with replaced(module, "log", lambda *a, **kw: logged.append(signature.bind(*a, **kw))):
+
+        def hold(name: str, value: Any, *args: Any, **options: Any) -> None:
+            logged.append((name, args, {"value": value, **options}))
+
+        with replaced(module, "log", hold):  # until the window's mean is known
             output = step(batch, *rest)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, Tensor):
@@ -104,8 +108,9 @@ class _Hooks:
             is_named = isinstance(output, Mapping)
             output = with_members(output, {**output, "loss": weighted}) if is_named else weighted
         mean = accumulator.finish() if is_last and len(accumulator) else None
-        for call in logged:
-            log(**_as_the_windows(call.arguments, loss, mean))
+        for name, args, given in logged:
+            options = _as_the_windows(given, loss, mean)
+            log(name, options.pop("value"), *args, **options)
         return output
 
 

@@ -72,6 +72,31 @@ def test_lightning_with_a_dict_a_skipped_step_and_a_stream_of_batches():
     assert worst_error(module.recorder.steps, job.full_batch()[0]) < 1e-6
 
 
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
+def test_a_subclass_in_either_package_and_a_log_of_ones_own(package):
+    job, logged = Job(), []
+    package = pytest.importorskip(package)
+
+    class Module(package.LightningModule):
+        def training_step(self, batch):
+            self.log_dict({"loss": (loss := token_mean(job.model(**batch), batch))})
+            return loss
+
+        def log(self, *args, **options):
+            logged.append(float(args[1]))
+
+        def configure_optimizers(self):
+            return recorder
+
+    recorder = job.recorder()
+    kind = type("Own", (package.Trainer,), {"__module__": "my_lightning"})
+    trainer = kind(accumulate_grad_batches=3, max_epochs=1, barebones=True, accelerator="cpu")
+    job.mend(trainer).fit(Module(), DataLoader(job.rows, 2))
+    expected, losses = job.full_batch()
+    assert worst_error(recorder.steps, expected) < 1e-6
+    assert logged[2] == pytest.approx(losses[0], rel=1e-5)
+
+
 def test_lightning_follows_a_schedule_of_k():
     callbacks = pytest.importorskip("lightning.pytorch.callbacks")
     schedule = callbacks.GradientAccumulationScheduler({0: 2, 1: 3})
@@ -176,6 +201,19 @@ def test_accelerate_refuses_a_broken_loop(fault, cause):
     with pytest.raises(ValueError, match=cause):
         loop()
     assert not steps
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_can_be_made_after_training_has_begun():
+    accelerator, model, optimizer, loader, _ = prepared(Job(k=1))
+    for batch in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(token_mean(model(**batch), batch))
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+    assert scheduler.last_epoch == 1
 
 
 def test_two_losses_of_one_batch_are_not_taken_for_a_window():
