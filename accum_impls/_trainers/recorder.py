@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,8 @@ class Recorder:
         if form in self._uncoupled or not terms:
             return None
         readable = list(filter(is_a_reduction, terms))
-        rows = _rows_of(micro.batch) or next((n for e in readable for n in shape_of_items(e)), 1)
+        sizes = (size for each in readable for size in shape_of_items(each))
+        rows = _rows_of(micro.batch) or next(sizes, 0) or 1
         pooling = coupling.pooling_in_loss(readable, rows)
         cause = pooling and coupling.balance_loss_in(self._job.models())
         cause = cause or coupling.coupling_in_loss(readable, rows)
@@ -72,7 +74,9 @@ class Recorder:
             found = obstacle_to_separating(loss, terms + penalties, job.models(), job.is_sharded)
             if found is not None:
                 return Record([], obstacle=record.obstacle or found, has_several_terms=True)
-        record.losses = _losses(loss, terms, own, bool(penalties))
+        # Asking for a term's value would start a sharded model's backward hooks.
+        values = (lambda _: None) if self._job.is_sharded else partial(value_in, loss)
+        record.losses = _losses(loss, terms, own, bool(penalties), values)
         if is_split:
             groups = [each.group for each in own] + [MAIN] * len(penalties)
             self._side.separate(terms + penalties, groups)
@@ -110,7 +114,11 @@ def _is_divided_by(rows: int | None, penalties: list[Term], micro: MicroBatch) -
 
 
 def _losses(
-    loss: Tensor, terms: list[Term], own: list[TermRecord], has_penalties: bool
+    loss: Tensor,
+    terms: list[Term],
+    own: list[TermRecord],
+    has_penalties: bool,
+    value_of: Callable[[Term], float | None],
 ) -> dict[str, float]:
     """Each group's part of the loss. What cannot be told apart goes to one of its terms."""
     total = float(loss.detach().sum())
@@ -119,7 +127,7 @@ def _losses(
         return {MAIN: total * repairs.pop()}
     parts, unknown = dict.fromkeys((MAIN, *(each.group for each in own)), 0.0), []
     for term, each in zip(terms, own, strict=True):
-        value = 0.0 if each.is_empty else value_in(loss, term)
+        value = 0.0 if each.is_empty else value_of(term)
         if value is None:
             unknown.append(each)
         else:

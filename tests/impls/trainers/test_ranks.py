@@ -154,6 +154,11 @@ def test_fsdp2(two_ranks, framework):
     assert all("under FSDP" in each for each in two_ranks(under_fsdp2, framework, "two counts"))
 
 
+def z_loss(output, batch):
+    is_target = batch["labels"][:, 1:] != -100
+    return 0.1 * (output.logits[:, :-1].logsumexp(-1) ** 2 * is_target).sum() / is_target.sum()
+
+
 def under_deepspeed(device, framework, stage, limit, extra):
     """One step of SGD, since DeepSpeed keeps its gradient to itself."""
     import deepspeed
@@ -165,6 +170,8 @@ def under_deepspeed(device, framework, stage, limit, extra):
     pytest.importorskip("transformers.integrations.deepspeed").unset_hf_deepspeed_config()
     job = job_for("gpt2", device="deepspeed")
     job.rows = job.rows[:12]
+    if framework == "trainer":  # whose count for GPT-2 is wrong, beside a term with the right one
+        job.loss = lambda output, batch, _: output.loss + z_loss(output, batch)
     ((expected,), _), parameters = job.full_batch(), list(job.model.parameters())
     before = torch.nn.utils.parameters_to_vector(parameters).detach().clone()
     config = {
@@ -182,7 +189,13 @@ def under_deepspeed(device, framework, stage, limit, extra):
         if framework == "trainer":
             job.settings = {"deepspeed": config, "max_grad_norm": limit, "ddp_backend": None}
             job.settings |= {"bf16": "bf16" in extra, "lr_scheduler_type": "constant"}
-            trainer = trainer_for(job, optimizers=(None, None))
+
+            class Own(pytest.importorskip("transformers").Trainer):
+                def compute_loss(self, model, inputs, return_outputs=False, **count):
+                    loss, output = super().compute_loss(model, inputs, True, **count)
+                    return loss + z_loss(output, inputs)
+
+            trainer = trainer_for(job, Own, optimizers=(None, None))
             trainer.create_optimizer = lambda *_: optimizer
             trainer.train()
             engine = trainer.model_wrapped
