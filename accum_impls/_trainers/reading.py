@@ -34,6 +34,7 @@ from accum_impls._trainers.terms import (
     is_a_reduction,
     nodes_near,
     shape_of_items,
+    widths_of,
 )
 
 
@@ -206,9 +207,7 @@ def _beside(term: Term, factors: list[float], counts: list[float]) -> list[float
     for divisor in counts:
         if (left := others_than(factors, 1 / divisor)) is not None:
             return left
-    # A sum over a vocabulary or over features may be divided by their number too.
-    shapes = (each.shape for node in nodes_near(term) for each in _torch.outputs_of(node))
-    for width in sorted({n for shape in shapes for n in shape[-1:]} - {0, 1}):
+    for width in widths_of(term):
         if any(same(abs(each), 1 / (count * width)) for each in factors):
             return [*(others_than(factors, 1 / (count * width)) or []), 1 / width]
     return None

@@ -15,7 +15,13 @@ from accum_impls._trainers import coupling, reading
 from accum_impls._trainers.job import Job, MicroBatch
 from accum_impls._trainers.records import MAIN, Record, TermRecord, same
 from accum_impls._trainers.side_gradients import Groups, SideGradients, obstacle_to_separating
-from accum_impls._trainers.terms import is_a_reduction, shape_of_items, value_in, whole_factors
+from accum_impls._trainers.terms import (
+    is_a_reduction,
+    shape_of_items,
+    value_in,
+    whole_factors,
+    widths_of,
+)
 
 
 class Recorder:
@@ -101,7 +107,10 @@ def _note_constants(
         record.ends_in_a_division = same(first.constants[0] * first.divisors[0], 1)
     inner = [each.divisors[int(record.ends_in_a_division) :] for each in everything]
     if record.terms and len(record.terms) == len(terms) and micro.count is None:
-        counts = [[m.count for m in each.means.values()] for each in record.terms]
+        counts = [
+            [mean.count * n for mean in each.means.values() for n in (1, *widths_of(term))]
+            for term, each in zip(terms, record.terms, strict=True)
+        ]
         counts += [[]] * len(penalties)
         found = (Counter(own) - Counter(set(n)) for own, n in zip(inner, counts, strict=True))
         record.divisors = [divisor for each in found for divisor in each]

@@ -62,6 +62,12 @@ def nodes_near(term: Term) -> Iterator[Node]:
     return islice(below(term.node), _NEAR_THE_LOSS)
 
 
+def widths_of(term: Term) -> list[int]:
+    """A sum over a vocabulary or over features may be divided by their number too."""
+    shapes = (each.shape for node in nodes_near(term) for each in _torch.outputs_of(node))
+    return sorted({n for shape in shapes for n in shape[-1:]} - {0, 1})
+
+
 def reduces_the_first_axis(node: Node) -> bool:
     if kind_of(node) not in ("Mean", "Sum") or not _torch.has_saved(node, "dim"):
         return False

@@ -169,6 +169,16 @@ def test_tuned_takes_the_inputs_as_a_subclass_prepares_them():
     assert worst_error(in_stock_trainer(job, kind=Own), expected) < 1e-5
 
 
+def test_label_smoothing_over_as_many_classes_as_micro_batches():
+    settings = {"label_smoothing_factor": 0.2}
+    job = job_for("bert", "SequenceClassification", k=WORDS, micro_batch=1, settings=settings)
+
+    def smoothed(output, batch, _):
+        return F.cross_entropy(output.logits, batch["labels"], label_smoothing=0.2)
+
+    assert job.error(in_stock_trainer, smoothed) < 1e-5
+
+
 def test_label_smoothing():
     job = job_for("gpt2", settings={"label_smoothing_factor": 0.2})
     assert job.error(in_stock_trainer, lambda *a: shifted(*a, label_smoothing=0.2)) < 1e-5
