@@ -70,6 +70,8 @@ def test_a_balance_loss_is_refused(name, micro_batch, tmp_path):
     config = {"output_router_logits": True, "num_local_experts": 4, "kv_channels": 8}
     job = job_for(name.split()[0], config=config, micro_batch=micro_batch)
     job.model.set_experts_implementation("eager")
+    if job.model(job.rows[0]["input_ids"][None]).aux_loss is None:
+        pytest.skip("in this release the model has no balance loss")
     rows = [{"input_ids": each["input_ids"].tolist()} for each in job.rows]
     trainer = trl_trainer(job, tmp_path, "SFT", rows) if "TRL" in name else trainer_for(job)
     with pytest.raises(ValueError, match="balance loss is a statistic"):
