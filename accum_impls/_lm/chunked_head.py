@@ -11,7 +11,7 @@ from accum_impls._core.autocast import without_autocast
 from accum_impls._core.buffer_pool import BufferPool, current_pool
 from accum_impls._core.in_place import is_writable
 from accum_impls._core.products import add_product_
-from accum_impls._lm.predictions import note_predictions
+from accum_impls._lm.predictions import are_wanted, note_predictions
 
 # Enough positions to keep a matrix product efficient, which takes more on a GPU.
 _CHUNK_ON_CPU = 256
@@ -141,7 +141,7 @@ def _run_chunks(
         if words % _ALIGNMENT:
             aligned[:, words:] = -torch.inf
         slopes = aligned.to(wide)
-        if scale is None:  # with one, these logits were made before
+        if scale is None and are_wanted():  # with a scale, these logits were made before
             note_predictions(slopes[:, :words], targets[rows])
         loss += _loss_and_slopes_(slopes, targets[rows, None], words)
         if not any(needs):

@@ -22,7 +22,7 @@ from accum_impls._lm.labels import count_targets, labels_of, next_tokens
 from accum_impls._lm.model_io import accepts, cache_switch, head_of, to_device, without_labels
 from accum_impls._lm.own_loss import ACCEPT, STATED_COUNT, OwnLoss
 from accum_impls._lm.packed_inputs import in_few_shapes, keeping_rows_apart
-from accum_impls._lm.predictions import note_predictions
+from accum_impls._lm.predictions import are_wanted, note_predictions
 from accum_impls._lm.row_attention import kernels_for
 from accum_impls._lm.traits import Traits
 from accum_impls._loss_graph.reductions import terms_of
@@ -98,7 +98,7 @@ class _Passes:
             self._traits.stop_packing("has changed its loss since the trial")
             del output, terms
             return self.summed_loss(given)
-        if output.logits is not None and not output.entropies:
+        if are_wanted() and output.logits is not None and not output.entropies:
             note_predictions(output.logits, next_tokens(batch))
         additivity = partial(self._traits.tried, additivity_of, inputs)
         return self._own.as_a_sum(output, terms, batch, by_trial, additivity)

@@ -28,9 +28,13 @@ class Predictions:
         return torch.stack(self._parts).sum(0).tolist() if self._parts else [0, 0, 0]
 
 
+def are_wanted() -> bool:
+    return _current.get() is not None
+
+
 @torch.no_grad()
 def note_predictions(logits: Tensor, targets: Tensor) -> None:
-    if _current.get() is None or logits.shape[:-1] != targets.shape:
+    if logits.shape[:-1] != targets.shape:
         return
     targets = targets.to(logits.device)
     is_target = targets != IGNORE_INDEX
