@@ -73,7 +73,8 @@ def solve(by_rank: list[list[Record]], division: Division, usual: float) -> Solu
 def _require_one_form(records: list[Record]) -> None:
     """A term may be missing where it has no targets, if it is clear which one is."""
     kinds = [Counter(term.name.partition(" ")[0] for term in each.terms) for each in records]
-    if any(len({own[kind] for own in kinds} - {0}) > 1 for each in kinds for kind in each):
+    numbers = {pair for own in kinds for pair in own.items()}
+    if len(numbers) > len({kind for kind, _ in numbers}):
         raise ValueError(
             "The loss has a term in some micro-batches that it lacks in others, and has other "
             "terms like it. Always add it, as a sum ÷ its count.clamp(min=1)."
