@@ -108,9 +108,8 @@ def _rows_meet(term: Term, rows: int) -> bool:
     if rows == 1:
         return False
     items = (_shape(edges[0]) or (1,))[0]
-    if items == 0 or (
-        math.prod(_shape(edges[0])) == 1 and rows == 2
-    ):  # one item may be a pair of rows
+    may_be_one_pair = rows == 2 and math.prod(_shape(edges[0])) == 1
+    if items == 0 or may_be_one_pair:
         return False
     own = items // rows if items % rows == 0 else 1
     first, last = (

@@ -100,11 +100,9 @@ def _obstacles(trainer: Any) -> Iterator[str]:
 def _with_a_mask(batch: dict[str, Any]) -> dict[str, Any]:
     if (packed := read_pack(batch)) is not None:
         return packed.padded()
-    return batch if batch.get(MASK) is not None else batch | {MASK: _ones(batch["input_ids"])}
-
-
-def _ones(like: Tensor) -> Tensor:
-    return torch.ones_like(like, dtype=torch.long)
+    if batch.get(MASK) is not None:
+        return batch
+    return batch | {MASK: torch.ones_like(batch["input_ids"], dtype=torch.long)}
 
 
 def _joined(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:

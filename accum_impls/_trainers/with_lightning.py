@@ -70,9 +70,6 @@ class _Hooks:
         self._patches.close()
         self._patches.enter_context(replaced(module, "training_step", wrapped))
 
-    def on_before_backward(self, *_: Any) -> None:
-        self._accumulator.require_an_intact_gradient(_AT_THE_END)
-
     def on_after_backward(self, *_: Any) -> None:
         self._accumulator.correct()
         if len(self._accumulator):

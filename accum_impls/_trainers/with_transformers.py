@@ -79,7 +79,7 @@ class _Step:
     """Returns the window's mean loss for its last micro-batch, and 0 for the others."""
 
     def __init__(self, trainer: Any, options: Options) -> None:
-        self._trainer, self._step, self._options = trainer, trainer.training_step, options
+        self._trainer, self._step = trainer, trainer.training_step
         job = Job(
             lambda: [trainer.model],
             lambda: [trainer.optimizer],
